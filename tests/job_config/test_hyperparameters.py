@@ -7,13 +7,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lightning_byoc.contract.cluster import Cluster
-from lightning_byoc.contract.failure import JobError
-from lightning_byoc.contract.flags import hyperparameter_flags
-from lightning_byoc.contract.job import Channel, Job
-from lightning_byoc.contract.log_lines import captured, metric_line
-from lightning_byoc.contract.values import by_canonical_name, convert
-from lightning_byoc.training.binding import bind
+from lightning_byoc.frontends.recipe import resolve_recipe
+from lightning_byoc.launch.flags import hyperparameter_flags
+from lightning_byoc.sagemaker.cluster import Cluster
+from lightning_byoc.sagemaker.failure import JobError
+from lightning_byoc.sagemaker.job import Channel, Job
+from lightning_byoc.sagemaker.log_lines import captured, metric_line
+from lightning_byoc.sagemaker.values import by_canonical_name, convert
 from support import RECIPES
 
 ENCODINGS = [
@@ -68,7 +68,7 @@ def test_the_regex_reads_back_every_finite_objective(loss):
 
 def bound(hyperparameters, source=RECIPES, channels=("train",)):
     folders = {name: Channel(Path("/in", name)) for name in channels}
-    return bind(
+    return resolve_recipe(
         Job(Cluster(), source, source, folders, by_canonical_name(hyperparameters), source_dir=source)
     )
 
@@ -116,6 +116,11 @@ def test_classes_are_found_chosen_or_refused(tmp_path):
         bound({"recipe": "several"}, tmp_path)
     binding = bound({"recipe": "several", "model-class": "B", "seed": "1"}, tmp_path)
     assert (binding.model_class.__name__, binding.settings.epochs, binding.settings.seed) == ("B", 9, 1)
-    (tmp_path / "old.py").write_text("import pytorch_lightning as pl\nclass A(pl.LightningModule): ...\n")
-    with pytest.raises(JobError, match=r"import lightning\.pytorch as pl"):
-        bound({"recipe": "old.py"}, tmp_path)
+    (tmp_path / "old.py").write_text(
+        "import pytorch_lightning as pl\nclass A(pl.LightningModule): ...\n"
+        "class B(pl.LightningDataModule): ...\n"
+    )
+    assert (
+        bound({"recipe": "old.py"}, tmp_path).model_class.__base__.__module__
+        == "lightning.pytorch.core.module"
+    )

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from lightning_byoc.contract.archives import files_under, pack
+from lightning_byoc.sagemaker.archives import files_under, pack
 from support import RECIPES
 from support.jobs import listing
 

@@ -1,15 +1,17 @@
 """The hosts of a job, from `resourceconfig.json`."""
 
+import hashlib
 import json
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from lightning_byoc.contract.failure import JobError
+from lightning_byoc.sagemaker.failure import JobError
 
-# `byoc rehearse` sets this: its hosts have SageMaker's names but all live at 127.0.0.1.
+# `byoc rehearse` sets this to a random word. Its hosts have SageMaker's names but all live at 127.0.0.1.
 REHEARSAL_VARIABLE = "BYOC_REHEARSAL"
 DEFAULT_PORT = 50001
 
@@ -30,6 +32,8 @@ class Cluster:
     rehearsal: bool = False
     instance_type: str | None = None
     groups: tuple[Group, ...] = ()
+    # The same on every host of this job, and on no other job's.
+    job_id: str = ""
     # The hyperparameters decide these two: see groups.py. Every other host trains.
     data_hosts: tuple[str, ...] = ()
     idle_hosts: tuple[str, ...] = ()
@@ -44,7 +48,12 @@ class Cluster:
 
     @cached_property
     def node_rank(self) -> int:
-        return self.training_hosts.index(self.current_host)
+        """A host that does not train is a world of its own, with node rank 0."""
+        return self.training_hosts.index(self.current_host) if self.trains else 0
+
+    @property
+    def num_nodes(self) -> int:
+        return len(self.training_hosts) if self.trains else 1
 
     @property
     def master_address(self) -> str:
@@ -66,7 +75,9 @@ def find_root() -> Path | None:
     return Path("/opt/ml") if Path("/opt/ml/input").is_dir() else None
 
 
-def read_config(root: Path, name: str) -> dict[str, Any] | None:
+def read_config(root: Path | None, name: str) -> dict[str, Any] | None:
+    if root is None:
+        return None
     try:
         content = json.loads((root / "input" / "config" / name).read_bytes())
     except FileNotFoundError:
@@ -78,8 +89,8 @@ def read_config(root: Path, name: str) -> dict[str, Any] | None:
     return content
 
 
-def read_cluster(root: Path | None) -> Cluster:
-    config = read_config(root, "resourceconfig.json") if root else None
+def parse_cluster(config: dict[str, Any] | None) -> Cluster:
+    """`config` is the content of resourceconfig.json. Without one, this machine is the only host."""
     port = os.environ.get("MASTER_PORT") or str(DEFAULT_PORT)
     if not (port.isdecimal() and 0 < int(port) < 2**16):
         raise JobError(f"MASTER_PORT must be a port number, not {port!r}.")
@@ -101,7 +112,17 @@ def read_cluster(root: Path | None) -> Cluster:
         rehearsal=REHEARSAL_VARIABLE in os.environ,
         instance_type=str(config.get("current_instance_type") or "") or None,
         groups=_read_groups(config.get("instance_groups") or [], hosts),
+        job_id=_job_id(sorted(hosts)),
     )
+
+
+def _job_id(hosts: list[str]) -> str:
+    """SageMaker names every job. Containers that were started by hand share only their configuration."""
+    names = [os.environ.get(it) for it in ("TRAINING_JOB_NAME", "TRAINING_JOB_ARN", REHEARSAL_VARIABLE)]
+    asked = None
+    with suppress(JobError):  # reading the job reports that
+        asked = None if any(names) else read_config(find_root(), "hyperparameters.json")
+    return hashlib.sha256(json.dumps([hosts, names, asked], sort_keys=True).encode()).hexdigest()
 
 
 def _read_groups(listed: Any, hosts: list[str]) -> tuple[Group, ...]:

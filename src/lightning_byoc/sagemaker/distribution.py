@@ -1,12 +1,12 @@
 """The SDK's `distribution` argument only adds flags to the hyperparameters. The image must act on them."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from pydantic import PositiveInt
 
-from lightning_byoc.contract.job import Job
-from lightning_byoc.contract.settings import Settings
-from lightning_byoc.contract.values import as_text, convert
+from lightning_byoc.sagemaker.job import Job
+from lightning_byoc.sagemaker.values import as_text, convert
 
 _FLAGS = {
     "sagemaker-torch-distributed-enabled": "torch_distributed",
@@ -15,31 +15,13 @@ _FLAGS = {
     "sagemaker-mpi-enabled": "mpi",
 }
 _MPI_PROCESSES = "sagemaker-mpi-num-of-processes-per-host"
-# The settings of SageMaker's retired model-parallel library that mean the same here, with its defaults.
-_MODEL_PARALLEL = {"partitions": 1, "microbatches": 1, "pipeline": "interleaved"}
 
 
-def model_parallel_defaults(job: Job) -> dict[str, str]:
-    """The hyperparameters that `mp_parameters` stands for."""
-    asked = _model_parallel(job)
-    if "partitions" not in asked:
-        return {}
-    if asked.get("pipeline") == "_only_forward":
-        del asked["pipeline"]
-    return {"strategy": "pipeline"} | {
-        key: as_text(asked.get(key, it)) for key, it in _MODEL_PARALLEL.items()
-    }
-
-
-def distribution_notes(job: Job, settings: Settings) -> list[str]:
-    """Log lines that say what became of the SDK's flags."""
-    kind = {"ddp": "PyTorch DDP", "fsdp": "PyTorch FSDP2", "pipeline": "a PyTorch pipeline"}[
-        settings.strategy
-    ]
-    notes = [f"The {name} distribution runs as {kind}." for name in _requested(job)]
-    if asked := _model_parallel(job):
-        notes.append(f"The smdistributed.modelparallel distribution runs as {kind}.")
-    taken = model_parallel_defaults(job)
+def distribution_notes(job: Job, strategy: str, taken: Mapping[str, str]) -> list[str]:
+    """Log lines that say what became of the SDK's flags. `taken` holds the mp_parameters that apply."""
+    notes = [f"The {name} distribution runs as {strategy}." for name in _requested(job)]
+    if asked := mp_parameters(job):
+        notes.append(f"The smdistributed.modelparallel distribution runs as {strategy}.")
     return notes + [
         f"mp_parameters: {key}={value} has no equivalent here, and is passed over."
         for key, value in asked.items()
@@ -47,7 +29,8 @@ def distribution_notes(job: Job, settings: Settings) -> list[str]:
     ]
 
 
-def _model_parallel(job: Job) -> dict[str, Any]:
+def mp_parameters(job: Job) -> dict[str, Any]:
+    """The settings of SageMaker's retired model-parallel library."""
     return dict(convert("mp_parameters", job.platform.get("mp-parameters", "{}"), dict[str, Any]))
 
 

@@ -8,9 +8,17 @@ import traceback
 from dataclasses import dataclass
 from pathlib import Path
 
+from lightning_byoc.sagemaker.log_lines import harmless
+
 REASON_LIMIT = 1024
-_CAUSE_LIMIT = 700
+NON_FINITE_ADVICE = (
+    "Try a lower learning rate or trainer.gradient-clip-val. With resume-from, a new job can go on from "
+    "this one's checkpoints with either."
+)
+_CAUSE_LIMIT, _CHAINED_LIMIT = 700, 220
 _COLLECTIVE_ERROR = re.compile(r"gloo[/\\]transport|NCCL (error|communicator)|ncclRemoteError|\bDist\w*Error")
+# NCCL's names for a fault in this process, such as a full GPU, as opposed to one in a peer.
+_OWN_NCCL_ERROR = re.compile(r"nccl(UnhandledCuda|Internal)Error|ncclInvalid(Argument|Usage)")
 
 
 class JobError(Exception):
@@ -23,17 +31,21 @@ class Failure:
     cause: str
     rank: int | None = None
     stack: str = ""
-    # A broken collective is usually the echo of another rank's trouble, so it is reported last.
-    echo: bool = False
+    # A collective that fails because a peer died is reported only if there is no other cause.
+    is_secondary: bool = False
+    # The steps that the worker had taken. None if new workers would not help.
+    step: int | None = None
+    # Whether the host itself is gone, or never came.
+    host_is_lost: bool = False
 
     @classmethod
     def from_exception(cls, error: BaseException, host: str, rank: int | None = None) -> "Failure":
         if isinstance(error, JobError):
-            return cls(host, _sendable(str(error)), rank, echo=_is_echo(str(error)))
+            return cls(host, _sendable(str(error)), rank, is_secondary=_is_secondary(str(error)))
         frames = traceback.extract_tb(error.__traceback__)
         stack = "\n".join(f"  {f.filename}:{f.lineno} in {f.name}" for f in reversed(frames))
-        cause = f"{type(error).__name__}: {_without_inner_traceback(str(error))}{_hint(error)}"
-        return cls(host, _sendable(cause), rank, _sendable(stack), echo=_is_echo(cause))
+        cause = _with_causes(error)
+        return cls(host, _sendable(cause), rank, _sendable(stack), is_secondary=_is_secondary(cause))
 
     def __str__(self) -> str:
         where = self.host if self.rank is None else f"{self.host} (rank {self.rank})"
@@ -43,8 +55,13 @@ class Failure:
             return f"{where}: {self.cause}"[:REASON_LIMIT]
         return f"{where}: {self.cause[:_CAUSE_LIMIT]}\nInnermost call first:\n{self.stack}"[:REASON_LIMIT]
 
+    def repeats(self, earlier: "Failure") -> bool:
+        """Addresses, process numbers and sizes may differ between two cases of one bug."""
+        causes = {re.sub(r"0x\w+|\d+", "", it.cause.partition("\n")[0]) for it in (self, earlier)}
+        return self.step == earlier.step and len(causes) == 1
+
     def report(self, failure_file: Path) -> None:
-        print(f"Job failed. {self}", file=sys.stderr, flush=True)
+        print(harmless(f"Job failed. {self}"), file=sys.stderr, flush=True)
         try:
             failure_file.parent.mkdir(parents=True, exist_ok=True)
             failure_file.write_text(str(self), encoding="utf-8")
@@ -52,8 +69,26 @@ class Failure:
             print(f"Could not write {failure_file}: {error}", file=sys.stderr, flush=True)
 
 
-def _is_echo(cause: str) -> bool:
-    return bool(_COLLECTIVE_ERROR.search(cause.partition("\n")[0]))
+def _with_causes(error: BaseException) -> str:
+    """The root of a `raise ... from ...` chain comes on the first line, which is often all that is shown."""
+    chain = [error]
+    while (cause := chain[-1].__cause__) and cause not in chain:
+        chain.append(cause)
+    own, *causes = (f"{type(it).__name__}: {_without_inner_traceback(str(it))}{_hint(it)}" for it in chain)
+    if not causes or (str(chain[-1]) and str(chain[-1]) in own):
+        return own
+    first_line, newline, rest = own.partition("\n")
+    named = ", from ".join(" ".join(it.split())[:_CHAINED_LIMIT] for it in causes[:-1][:1] + causes[-1:])
+    return f"{first_line[:_CHAINED_LIMIT]} (caused by {named}){newline}{rest}"
+
+
+def print_traceback(error: BaseException) -> None:
+    text = "".join(traceback.format_exception(error))
+    print(harmless(text), end="", file=sys.stderr, flush=True)
+
+
+def _is_secondary(cause: str) -> bool:
+    return bool(_COLLECTIVE_ERROR.search(cause.partition("\n")[0]) and not _OWN_NCCL_ERROR.search(cause))
 
 
 def _sendable(text: str) -> str:

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from lightning_byoc.contract.cluster import Cluster
-from lightning_byoc.contract.failure import JobError
-from lightning_byoc.contract.values import convert
+from lightning_byoc.sagemaker.cluster import Cluster
+from lightning_byoc.sagemaker.failure import JobError
+from lightning_byoc.sagemaker.values import convert
 
 _DISTRIBUTION_GROUPS = "sagemaker-distribution-instance-groups"
 

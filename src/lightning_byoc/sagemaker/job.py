@@ -5,13 +5,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from lightning_byoc.contract.cluster import Cluster, read_config
-from lightning_byoc.contract.failure import JobError
-from lightning_byoc.contract.groups import assign_roles
-from lightning_byoc.contract.values import as_text, by_canonical_name, canonical, unquote
+from lightning_byoc.sagemaker.cluster import Cluster, read_config
+from lightning_byoc.sagemaker.command import COMMAND_KEY, Command
+from lightning_byoc.sagemaker.failure import JobError
+from lightning_byoc.sagemaker.groups import assign_roles
+from lightning_byoc.sagemaker.values import as_text, by_canonical_name, canonical, unquote
 
 # The channel, and the file in it, that carry a job's source code.
 SOURCE_CHANNEL, SOURCE_ARCHIVE = "code", "sourcedir.tar.gz"
+# `byoc verify` sets this to a folder for each step's checksums.
+TRACE_VARIABLE = "BYOC_TRACE_DIR"
 _TUNING_KEY = "-tuning-objective-metric"
 _PLATFORM_PREFIXES = ("sagemaker-", _TUNING_KEY, "mp-parameters", "default-user-module-name")
 
@@ -45,7 +48,8 @@ class Job:
     mlflow_experiment: str = field(
         default_factory=lambda: os.environ.get("MLFLOW_EXPERIMENT_NAME") or "lightning-byoc"
     )
-    # Where `recipe` is looked up.
+    # Whether code came with the job. `source_dir` is where `recipe` is looked up, either way.
+    has_source: bool = False
     source_dir: Path = field(default_factory=Path.cwd)
 
     @property
@@ -54,11 +58,22 @@ class Job:
         return self.platform.get("sagemaker-program")
 
     @property
+    def names_its_code(self) -> bool:
+        """Whether a hyperparameter says what to run, which an entry point then does not."""
+        return bool(self.hyperparameters.keys() & {"recipe", COMMAND_KEY})
+
+    @property
+    def command(self) -> Command | None:
+        """The user's script, to whose Trainers the container attaches."""
+        text = self.hyperparameters.get(COMMAND_KEY)
+        return None if text is None else Command.read(text)
+
+    @property
     def model_dir(self) -> Path:
         return self.root / "model"
 
     @property
-    def data_dir(self) -> Path:
+    def output_data_dir(self) -> Path:
         return self.root / "output" / "data"
 
 
@@ -69,6 +84,11 @@ def failure_file(root: Path) -> Path:
 def step_file(root: Path) -> Path:
     """Where a rehearsed job shows how far it is."""
     return root / "step"
+
+
+def fault_step_file(root: Path) -> Path:
+    """Where a rehearsal says at which step its next fault strikes."""
+    return root / "fault-step"
 
 
 def under_root(root: Path, location: str) -> Path:

@@ -4,30 +4,33 @@ import json
 from pathlib import Path
 from typing import Any
 
-from lightning_byoc.contract.archives import unpack
-from lightning_byoc.contract.failure import JobError
+from lightning_byoc.sagemaker.archives import unpack
+from lightning_byoc.sagemaker.failure import JobError
 
-FORMAT_VERSION = 1
-WEIGHTS = "model.safetensors"
+# Format 2 adds the file STATE. A model that has nothing to put there is still written as format 1.
+FORMAT_VERSION = 2
+WEIGHTS, STATE = "model.safetensors", "state.pt"
+# The folder for the export, where a script has written a model of its own.
+BESIDE_OWN = "lightning-byoc"
 _CONFIG, _ARCHIVE = "config.json", "model.tar.gz"
 
 
 def open_model(path: Path, scratch: Path) -> Path:
     """The model's folder. `path` is that, or an archive, or holds one of them at any depth."""
-    if path.is_dir() and not (path / _CONFIG).exists():
+    if path.is_dir() and not any((it / _CONFIG).exists() for it in (path, path / BESIDE_OWN)):
         found = [file.parent for file in path.rglob(WEIGHTS)] or list(path.rglob(_ARCHIVE))
         found = found or list(path.glob("*.tar.gz"))
         if len(found) > 1:
             names = sorted(str(model.relative_to(path)) for model in found)
             raise JobError(f"{path} holds several models, {names[:5]}. Point it at one.")
         path = found[0] if found else path
-    if not path.is_file():
-        return path
-    unpack(path, scratch)
-    return scratch
+    if path.is_file():
+        unpack(path, scratch)
+        path = scratch
+    return path / BESIDE_OWN if (path / BESIDE_OWN / _CONFIG).exists() else path
 
 
-def read_config(folder: Path) -> dict[str, Any]:
+def read_model_config(folder: Path) -> dict[str, Any]:
     try:
         config: dict[str, Any] = json.loads((folder / _CONFIG).read_bytes())
         version = int(config["format_version"])
@@ -44,7 +47,7 @@ def read_config(folder: Path) -> dict[str, Any]:
     return config
 
 
-def write_config(folder: Path, config: dict[str, Any]) -> None:
+def write_model_config(folder: Path, config: dict[str, Any]) -> None:
     partial = folder / f"{_CONFIG}.partial"
     partial.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
     partial.replace(folder / _CONFIG)

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from lightning_byoc.contract.failure import JobError
-from lightning_byoc.contract.job import SOURCE_CHANNEL, Job
+from lightning_byoc.sagemaker.failure import JobError
+from lightning_byoc.sagemaker.job import SOURCE_CHANNEL, Job
 
 MODEL_CHANNEL = "model"
 SCORING_TASKS = ("test", "predict")
@@ -24,6 +24,8 @@ def scored_channel(job: Job, task: str) -> str | None:
     return others[0] if others else None
 
 
-def predictions_file(job: Job, whole: bool = True) -> Path:
+def predictions_file(job: Job, complete: bool = True) -> Path:
     """It gets its final name only once every worker of the host has finished."""
-    return job.data_dir / f"predictions-{job.cluster.current_host}.jsonl{'' if whole else '.partial'}"
+    return (
+        job.output_data_dir / f"predictions-{job.cluster.current_host}.jsonl{'' if complete else '.partial'}"
+    )

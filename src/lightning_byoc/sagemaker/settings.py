@@ -1,13 +1,14 @@
 """The hyperparameters that belong to the container rather than to a recipe."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Annotated, Literal, get_type_hints
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Literal, TypeVar, get_type_hints
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from lightning_byoc.contract.values import canonical, convert
+from lightning_byoc.sagemaker.values import canonical, convert
 
+T = TypeVar("T")
 Precision = Literal[
     "auto", "32-true", "64-true", "16-mixed", "bf16-mixed", "16-true", "bf16-true", "32", "64", "16", "bf16"
 ]
@@ -16,15 +17,13 @@ Precision = Literal[
 @dataclass(frozen=True)
 class Settings:
     recipe: str = "autoencoder"
+    lightning_command: str | None = None
     model_class: str | None = None
     data_class: str | None = None
     task: Literal["fit", "test", "predict", "describe"] = "fit"
-    strategy: Literal["ddp", "fsdp", "pipeline"] = "ddp"
-    partitions: PositiveInt = 2
-    microbatches: PositiveInt | None = None
-    pipeline: Literal["simple", "interleaved"] = "simple"
+    # Extensions add strategies.
+    strategy: str = "ddp"
     data_group: str | None = None
-    data_workers: PositiveInt | None = None
     compile: bool = False
     compile_mode: Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"] = (
         "default"
@@ -42,26 +41,28 @@ class Settings:
     checkpoint_every_steps: PositiveInt | None = None
     checkpoint_every_seconds: PositiveFloat | None = None
     resume_from: str | None = None
+    worker_restarts: NonNegativeInt = 0
     join_timeout: PositiveFloat = 900
     peer_timeout: PositiveFloat = 60
     stall_timeout: PositiveFloat = 1800
-
-    @property
-    def stages(self) -> int:
-        """How many ranks it takes to hold one replica of the model."""
-        return self.partitions if self.strategy == "pipeline" and self.task != "predict" else 1
+    # Every hyperparameter as text, from which extensions read their own.
+    given: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
     def read(cls, hyperparameters: Mapping[str, str]) -> "Settings":
         """Convert the container's own keys and leave the others to the recipe."""
-        declared = get_type_hints(cls, include_extras=True)
-        return cls(
-            **{
-                field: convert(key, hyperparameters[key], declared[field])
-                for key, field in SETTING_FIELDS.items()
-                if key in hyperparameters
-            }
-        )
+        own = {key: text for key, text in hyperparameters.items() if key in SETTING_FIELDS}
+        return replace(read_fields(cls, own), given=hyperparameters)
 
 
-SETTING_FIELDS = {canonical(field): field for field in Settings.__annotations__}
+SETTING_FIELDS = {canonical(name): name for name in Settings.__annotations__ if name != "given"}
+
+
+def read_fields(cls: type[T], hyperparameters: Mapping[str, str]) -> T:
+    """Fill a dataclass from the hyperparameters that its fields name."""
+    values = {
+        name: convert(key, hyperparameters[key], declared)
+        for name, declared in get_type_hints(cls, include_extras=True).items()
+        if (key := canonical(name)) in hyperparameters
+    }
+    return cls(**values)

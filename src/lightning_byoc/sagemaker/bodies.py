@@ -1,0 +1,115 @@
+"""The bodies that SageMaker's clients send to /invocations."""
+
+import csv
+import io
+import json
+import os
+import re
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+JSON, JSON_LINES, CSV, NPY = "application/json", "application/jsonlines", "text/csv", "application/x-npy"
+NESTING_LIMIT = 100
+_ALIASES = dict.fromkeys(["application/jsonl", "application/x-jsonlines", "application/x-ndjson"], JSON_LINES)
+_TOO_DEEP = f"it is nested over {NESTING_LIMIT} levels deep, which is the limit."
+
+
+def media_type(header: str, body: bytes = b"") -> str:
+    name = header.partition(";")[0].strip().lower()
+    # The SDK's plain Predictor sends a file's bytes under this type.
+    if name == "application/octet-stream" and body.startswith(np.lib.format.MAGIC_PREFIX):
+        return NPY
+    return _ALIASES.get(name, name)
+
+
+def instances(body: bytes, content_type: str) -> list[Any] | None:
+    """One value for each record, or None for another content type. A CSV record is a list of cells."""
+    if content_type not in (JSON, JSON_LINES, CSV, NPY):
+        return None
+    if content_type == NPY:
+        return list(read_array(body).tolist())
+    text = io.StringIO(body.decode("utf-8-sig"), newline=None)
+    if content_type == JSON:
+        records = _json_records(text.getvalue())
+    elif content_type == JSON_LINES:
+        records = _json_lines(text.getvalue())
+    else:
+        records = [row for row in csv.reader(text, strict=True) if row == [""] or any(map(str.strip, row))]
+    if not records:
+        raise ValueError("it holds no instances.")
+    return records
+
+
+def numeric_instances(body: bytes, content_type: str) -> list[Any] | None:
+    """The same, without the header that the first part of a table may have."""
+    records = instances(body, content_type)
+    if content_type != CSV or not records:
+        return records
+    # No number holds a semicolon or a tab. A decimal comma makes more cells, and so stays an error.
+    if all(len(row) == 1 for row in records):
+        records = [row if _is_number(row[0]) else re.split("[;\t]", row[0]) for row in records]
+    has_header = records[1:] and any(records[0]) and not any(map(_is_number, records[0]))
+    return records[1:] if has_header else records
+
+
+def read_array(body: bytes) -> NDArray[Any]:
+    array: NDArray[Any] = np.lib.format.read_array(io.BytesIO(body), allow_pickle=False)
+    if not (array.ndim and array.nbytes):
+        raise ValueError("it holds no instances.")
+    return array
+
+
+def json_line(line: str, number: int) -> Any:
+    try:
+        return _parse(line)
+    except ValueError as error:
+        raise ValueError(
+            f"line {number} is not JSON: {str(getattr(error, 'msg', error)).rstrip('.')}."
+        ) from None
+
+
+def _json_lines(text: str) -> list[Any]:
+    return [json_line(line, number) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+
+
+def _json_records(text: str) -> list[Any]:
+    """A batch transform sends the lines of a JSON Lines file under application/json."""
+    try:
+        content = _parse(text)
+    except json.JSONDecodeError as error:
+        if error.msg != "Extra data" or "\n" not in text[: error.pos]:
+            raise
+        return _json_lines(text)
+    if isinstance(content, dict) and isinstance(content.get("instances"), list):
+        return list(content["instances"])
+    # One line is one record. But a list may also be a client's list of records, except in a transform.
+    is_line = text.endswith("\n") and "\n" not in text.strip() and not isinstance(content, list)
+    if is_line or os.environ.get("SAGEMAKER_BATCH") == "true":
+        return [content]
+    raise ValueError(
+        f'JSON must have the form {{"instances": [...]}}. For a record on each line, use {JSON_LINES}.'
+    )
+
+
+def _parse(text: str) -> Any:
+    try:
+        content = json.loads(text)
+    except RecursionError:
+        raise ValueError(_TOO_DEEP) from None
+    level = [content] if text.count("[") + text.count("{") > NESTING_LIMIT else []
+    for _ in range(NESTING_LIMIT):
+        members = (it.values() if isinstance(it, dict) else it for it in level if isinstance(it, dict | list))
+        level = [it for items in members if {dict, list} & set(map(type, items)) for it in items]
+    if any(isinstance(it, dict | list) for it in level):
+        raise ValueError(_TOO_DEEP)
+    return content
+
+
+def _is_number(cell: str) -> bool:
+    try:
+        float(cell)
+    except ValueError:
+        return False
+    return True
