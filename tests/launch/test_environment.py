@@ -1,9 +1,11 @@
 """EFA is asked for only where it can work, and ranks on one machine get cores of their own."""
 
+import os
+
 import pytest
 
-from lightning_byoc.contract.cluster import Cluster
-from lightning_byoc.launch.environment import fabric_variables, own_cores
+from lightning_byoc.launch.environment import fabric_variables, own_cores, share_gpus
+from lightning_byoc.sagemaker.cluster import Cluster
 
 
 @pytest.mark.parametrize("missing", [None, "device", "libfabric", "plugin"])
@@ -24,8 +26,18 @@ def test_ranks_that_share_a_machine_divide_its_cores(monkeypatch):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(2, 10)), raising=False)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     second = Cluster(("a", "b"), "b")
-    assert [own_cores(second, 2, rank, "127.0.0.1") for rank in (0, 1)] == [[6, 7], [8, 9]]
-    assert own_cores(second, 2, 0, "10.0.0.2") == [2, 3, 4, 5]
+    assert [own_cores(second, 2, rank, "127.0.0.1") for rank in (2, 3)] == [[6, 7], [8, 9]]
+    assert own_cores(second, 2, 2, "10.0.0.2") == [2, 3, 4, 5]
     assert own_cores(second, 9, 0, "10.0.0.2") == []
     monkeypatch.setenv("OMP_NUM_THREADS", "5")
-    assert own_cores(second, 2, 0, "10.0.0.2") == []
+    assert own_cores(second, 2, 2, "10.0.0.2") == []
+
+
+@pytest.mark.parametrize(
+    ("visible", "gpus", "needed", "own"),
+    [("", 4, 1, "2,3"), ("5,7", 2, 1, "7"), ("", 1, 1, ""), ("", 2, 2, "")],
+)
+def test_a_rehearsed_host_sees_only_its_own_gpus(monkeypatch, visible, gpus, needed, own):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    count = share_gpus(Cluster(("a", "b"), "b"), gpus, needed)
+    assert (os.environ["CUDA_VISIBLE_DEVICES"], count) == (own, len(own.replace(",", "")))

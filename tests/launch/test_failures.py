@@ -1,13 +1,15 @@
 """Every host fails, soon, and each one's failure file starts with the real cause."""
 
+import os
 import signal
 import time
 
 import pytest
 
 from support import PROBE, SAMPLE
-from support.jobs import trouble
+from support.jobs import fault
 
+pytestmark = pytest.mark.slow
 LONG = {"recipe": PROBE, "epochs": 1000}
 
 
@@ -25,7 +27,7 @@ LONG = {"recipe": PROBE, "epochs": 1000}
 )
 def test_every_host_names_the_worker_that_failed(job, action, rank, start):
     hyperparameters = LONG | {"processes-per-host": 2}
-    reason = job(hyperparameters, hosts=2, variables=trouble(action, step=5, rank=rank)).fail()
+    reason = job(hyperparameters, hosts=2, variables=fault(action, step=5, rank=rank)).fail()
     assert reason.startswith(start) and len(reason) <= 1024
     assert action == "sigkill" or "probe.py" in reason
 
@@ -33,7 +35,7 @@ def test_every_host_names_the_worker_that_failed(job, action, rank, start):
 @pytest.mark.parametrize("lost", [0, 2])
 @pytest.mark.parametrize(("action", "words"), [("die", "died"), ("freeze", "has not answered for 4 s")])
 def test_a_host_that_dies_or_freezes_is_named(job, lost, action, words):
-    started = job(LONG | {"peer-timeout": 4}, hosts=3, variables=trouble(action, step=5, rank=lost)).start()
+    started = job(LONG | {"peer-timeout": 4}, hosts=3, variables=fault(action, step=5, rank=lost)).start()
     others = [host for host in started.hosts if host is not started.hosts[lost]]
     assert started.wait(others) == [1, 1]
     for host in others:
@@ -41,7 +43,7 @@ def test_a_host_that_dies_or_freezes_is_named(job, lost, action, words):
 
 
 def test_a_stuck_worker_is_named_with_its_stack(job):
-    reason = job(LONG | {"stall-timeout": 3}, hosts=2, variables=trouble("hang", step=5, rank=1)).fail()
+    reason = job(LONG | {"stall-timeout": 3}, hosts=2, variables=fault("hang", step=5, rank=1)).fail()
     assert reason.startswith("127.0.0.2 (rank 1): the worker is stuck: no progress for 3 s")
     assert "in hang_in_user_code" in reason
 
@@ -52,8 +54,21 @@ def test_a_slow_download_and_a_long_validation_are_no_false_alarm(job):
     ).succeed()
 
 
+def test_a_stalled_checkpoint_disk_is_not_taken_for_a_frozen_host(job):
+    made = job({"recipe": PROBE, "epochs": 1, "peer-timeout": 4}, hosts=2, variables=fault("wait", step=2))
+    # Writing to this blocks until it is read.
+    os.mkfifo(stalled := made.hosts[0].checkpoints / "attempts-000000001.json.sagemaker-ignore")
+    made.start().wait_for("The probe is waiting.")
+    time.sleep(5)
+    assert made.hosts[1].status is None, made.log
+    assert b"steps_taken" in stalled.read_bytes()
+    (made.hosts[0].root / "go").touch()
+    assert made.wait() == [0, 0]
+    assert not any(made.hosts[0].checkpoints.glob("attempts-*"))
+
+
 def test_no_host_succeeds_while_the_export_can_still_fail(job):
-    started = job({"recipe": PROBE, "epochs": 1}, hosts=2, variables=trouble("wait", "export")).start()
+    started = job({"recipe": PROBE, "epochs": 1}, hosts=2, variables=fault("wait", "export")).start()
     started.wait_for("The probe is waiting.")
     time.sleep(1)
     assert started.hosts[1].status is None
@@ -63,7 +78,7 @@ def test_no_host_succeeds_while_the_export_can_still_fail(job):
 
 
 def test_sigterm_after_a_peers_failure_is_no_clean_stop(job):
-    started = job(LONG, hosts=2, variables=trouble("wait", step=5)).start()
+    started = job(LONG, hosts=2, variables=fault("wait", step=5)).start()
     started.wait_for("The probe is waiting.")
     started.hosts[1].signal_everything(signal.SIGKILL)
     started.hosts[0].signal(signal.SIGTERM)

@@ -4,13 +4,15 @@ import io
 import json
 import tarfile
 import zipfile
+from pathlib import Path
 
 import pytest
 
-from lightning_byoc.contract.archives import files_under, pack, unpack
-from lightning_byoc.contract.failure import JobError
+from lightning_byoc.sagemaker.archives import files_under, pack, unpack
+from lightning_byoc.sagemaker.failure import JobError
 from support import RECIPES, REPOSITORY, SAMPLE
 
+pytestmark = pytest.mark.slow
 SCRIPT = {"sagemaker_program": '"echo_script.py"', "sagemaker_submit_directory": json.dumps(str(RECIPES))}
 
 
@@ -54,6 +56,12 @@ def test_a_script_runs_once_per_process_with_ranks_from_the_cluster_file(job):
     assert variables["SM_MODEL_DIR"] == str(made.model_dir)
     assert variables["NCCL_DEBUG"] == "INFO"
     assert variables["NCCL_SOCKET_IFNAME"] == variables["GLOO_SOCKET_IFNAME"] in ("lo", "lo0")
+    assert json.loads(variables["SM_INPUT_DATA_CONFIG"]) == {
+        "train": {"S3DistributionType": "FullyReplicated"}
+    }
+    assert (variables["SM_MODULE_NAME"], variables["SM_LOG_LEVEL"]) == ("echo_script", "20")
+    assert Path(variables["SM_OUTPUT_INTERMEDIATE_DIR"]).is_dir()
+    assert "runs the script 2 time(s) on each host" in made.log
     assert "Network interface 'ethwe' does not exist" in made.log
 
 
@@ -111,9 +119,9 @@ def test_source_that_is_not_in_s3_is_named(job, aws):
     assert "s3://absent/sourcedir.tar.gz, cannot be downloaded" in reason
 
 
-@pytest.mark.parametrize(("name", "link"), [("../outside", ""), ("/outside", ""), ("link", "../outside")])
+@pytest.mark.parametrize(("name", "link"), [("../outside", ""), ("link", "/outside"), ("link", "../outside")])
 def test_an_archive_cannot_reach_outside_its_folder(tmp_path, name, link):
-    member = tarfile.TarInfo(name if not name.startswith("/") else f"{tmp_path}{name}")
+    member = tarfile.TarInfo(name)
     member.type, member.linkname = tarfile.SYMTYPE if link else tarfile.REGTYPE, link
     with tarfile.open(tmp_path / "source.tar.gz", "w:gz") as tar:
         tar.addfile(member, io.BytesIO())

@@ -1,12 +1,13 @@
-"""The variables that tell torch.distributed, NCCL and gloo about the cluster."""
+"""What this machine offers to its workers: a network interface, EFA, cores and GPUs."""
 
 import os
 from pathlib import Path
 
 import psutil
 
-from lightning_byoc.contract.cluster import Cluster, usable_cores
-from lightning_byoc.contract.job import Job
+from lightning_byoc.sagemaker.addresses import is_loopback
+from lightning_byoc.sagemaker.cluster import Cluster, usable_cores
+from lightning_byoc.sagemaker.job import Job
 
 _EFA_DEVICES = "sys/class/infiniband/*/device/driver"
 _EFA_LIBRARIES = ("opt/amazon/efa/lib*/libfabric.so*", "opt/amazon/ofi-nccl/**/libnccl-net*.so")
@@ -21,67 +22,56 @@ def job_variables(job: Job, scratch: Path) -> dict[str, str]:
         f"SM_CHANNEL_{name.upper().replace('-', '_')}": str(channel.folder)
         for name, channel in job.channels.items()
     }
-    # Temporary files go when the job does, even if a worker is killed.
-    return plain | channels | {"TMPDIR": str(scratch)}
+    # An instance's system disk is small, so downloads go to /tmp unless the image has some built in.
+    is_instance = not (job.on_laptop or job.cluster.rehearsal) and job.root == Path("/opt/ml")
+    if is_instance and not any(Path(os.environ.get("HOME", "/"), ".cache").glob("*")):
+        plain["XDG_CACHE_HOME"] = os.environ.get("XDG_CACHE_HOME", str(scratch / "cache"))
+    # In TMPDIR, temporary files go when the job does, even if a worker is killed.
+    # A set of strings, such as a vocabulary, must have the same order on every host and after a restart.
+    return (
+        plain | channels | {"TMPDIR": str(scratch), "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED") or "0"}
+    )
 
 
-def rank_variables(cluster: Cluster, processes: int, local_rank: int) -> dict[str, str]:
-    """These come from the cluster file alone, and replace whatever the environment holds."""
-    # A host that does not train is a world of its own.
-    node_rank, nodes = (cluster.node_rank, len(cluster.training_hosts)) if cluster.trains else (0, 1)
-    variables = {
-        "MASTER_ADDR": cluster.master_address,
-        "MASTER_PORT": cluster.port,
-        "NODE_RANK": node_rank,
-        "GROUP_RANK": node_rank,
-        "WORLD_SIZE": nodes * processes,
-        "RANK": node_rank * processes + local_rank,
-        "LOCAL_WORLD_SIZE": processes,
-        "LOCAL_RANK": local_rank,
-        "TORCHELASTIC_USE_AGENT_STORE": False,
-    }
-    return {name: str(value) for name, value in variables.items()}
+def threads_per_worker(cluster: Cluster, processes: int, local_address: str) -> int:
+    hosts_on_this_machine = len(cluster.hosts) if is_loopback(local_address) else 1
+    return max(1, usable_cores() // (max(1, processes) * hosts_on_this_machine))
 
 
-def default_variables(cluster: Cluster, processes: int, local_address: str) -> dict[str, str]:
-    """These give way to the user's own."""
-    interface = choose_interface(cluster.interface, local_address)
-    neighbours = len(cluster.hosts) if is_loopback(local_address) else 1
-    variables = {
-        "NCCL_SOCKET_IFNAME": interface,
-        "GLOO_SOCKET_IFNAME": interface,
-        "NCCL_DEBUG": "WARN",
-        "OMP_NUM_THREADS": str(max(1, usable_cores() // (processes * neighbours))),
-        **fabric_variables(),
-    }
-    return {name: os.environ.get(name) or value for name, value in variables.items()}
+def share_gpus(cluster: Cluster, gpus: int, needed: int) -> int:
+    """NCCL refuses two ranks on one GPU, so a rehearsed host sees only its own GPUs, or none."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    devices = visible.split(",")[:gpus] if visible else [str(number) for number in range(gpus)]
+    share = gpus // cluster.num_nodes
+    own = devices[cluster.node_rank * share :][:share] if cluster.trains and share >= needed else []
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(own)
+    return len(own)
 
 
-def own_cores(cluster: Cluster, processes: int, local_rank: int, local_address: str) -> list[int]:
-    """For a rank that trains on the CPU, or none to leave it free.
+def own_cores(cluster: Cluster, processes: int, rank: int, local_address: str) -> list[int]:
+    """The cores for a rank that trains on the CPU, or none to leave it free.
 
     Ranks wake each other at every step, and the scheduler then stacks them on one core.
     """
-    node_rank, nodes = (
-        (cluster.node_rank, len(cluster.training_hosts)) if is_loopback(local_address) else (0, 1)
-    )
+    ranks_on_this_machine = processes * (cluster.num_nodes if is_loopback(local_address) else 1)
     cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
-    share = len(cores) // (nodes * processes)
+    share = len(cores) // ranks_on_this_machine
     threads = os.environ.get("OMP_NUM_THREADS") or "1"
     if not threads.isdecimal() or int(threads) > share:
         return []
-    return cores[(node_rank * processes + local_rank) * share :][:share]
+    return cores[rank % ranks_on_this_machine * share :][:share]
 
 
 def fabric_variables(filesystem: Path = Path("/")) -> dict[str, str]:
     """Ask for EFA only where it can work: forcing it without the device or the plugin breaks NCCL."""
     has_device = any(driver.resolve().name == "efa" for driver in filesystem.glob(_EFA_DEVICES))
     if has_device and all(any(filesystem.glob(library)) for library in _EFA_LIBRARIES):
-        return {"FI_PROVIDER": "efa", "FI_EFA_FORK_SAFE": "1"}
+        # With huge pages, forking a loader worker can fail for lack of memory.
+        return {"FI_PROVIDER": "efa", "FI_EFA_FORK_SAFE": "1", "FI_EFA_USE_HUGE_PAGE": "0"}
     return {"NCCL_IB_DISABLE": "1"}
 
 
-def choose_interface(named: str | None, local_address: str) -> str:
+def network_interface(named: str | None, local_address: str) -> str:
     interfaces = psutil.net_if_addrs()
     if named in interfaces:
         return str(named)
@@ -90,7 +80,3 @@ def choose_interface(named: str | None, local_address: str) -> str:
     if named:
         print(f"Network interface '{named}' does not exist here; using '{found}'.", flush=True)
     return str(found)
-
-
-def is_loopback(address: str) -> bool:
-    return address == "localhost" or address.startswith("127.")

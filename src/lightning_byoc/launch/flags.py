@@ -1,23 +1,38 @@
 """Command lines: a few options of the command's own, and any other `--name value` a hyperparameter."""
 
 import argparse
+import itertools
 import re
 import secrets
+import shlex
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
-from lightning_byoc.contract.failure import JobError
-from lightning_byoc.contract.values import by_canonical_name, convert
+from lightning_byoc.sagemaker.command import COMMAND_KEY
+from lightning_byoc.sagemaker.failure import JobError
+from lightning_byoc.sagemaker.values import by_canonical_name, convert
 
 SAMPLE_DIGITS = Path(__file__).parents[1] / "recipes" / "sample"
 
 
+class _JobParser(argparse.ArgumentParser):
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> tuple[Any, list[str]]:
+        """The words after `--` become the hyperparameter that holds a script's command."""
+        own = list(itertools.takewhile("--".__ne__, args))
+        options, words = super().parse_known_args(own, namespace)
+        if len(own) < len(args):
+            words.append(f"--{COMMAND_KEY}={shlex.join(args[len(own) + 1 :])}")
+        return options, words
+
+
 def job_parser(command: str, description: str) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = _JobParser(
         prog=f"byoc {command}",
         description=description,
-        epilog="Any other --name value is a hyperparameter, such as --epochs 2 or --recipe my_model.py.",
+        epilog="Any other --name value is a hyperparameter, such as --epochs 2 or --recipe my_model.py. "
+        "To run your own script, end with -- and its command, such as -- train.py --lr 0.1.",
         allow_abbrev=False,
     )
     parser.add_argument(
@@ -93,7 +108,7 @@ def lacks_digits(channels: Mapping[str, object], hyperparameters: Mapping[str, s
     hyperparameters = by_canonical_name(hyperparameters)
     has_data = (
         channels
-        or hyperparameters.keys() & {"data-dir", "data.data-dir", "sagemaker-program"}
+        or hyperparameters.keys() & {"data-dir", "data.data-dir", "sagemaker-program", COMMAND_KEY}
         or hyperparameters.get("task", "fit") != "fit"
         or any(convert(key, hyperparameters.get(key, "false"), bool) for key in ("download", "data.download"))
     )

@@ -8,13 +8,13 @@ from typing import Generic, TypeVar
 from pydantic import TypeAdapter, ValidationError
 
 HEARTBEAT_SECONDS = 0.5
-_LINE_LIMIT = 2**20
+_LINE_LIMIT, _MOST_READS = 2**20, 64
 
 Incoming = TypeVar("Incoming")
 Outgoing = TypeVar("Outgoing")
 
 
-class Wire(Generic[Incoming, Outgoing]):
+class JsonSocket(Generic[Incoming, Outgoing]):
     def __init__(
         self, connection: socket.socket, incoming: TypeAdapter[Incoming], outgoing: TypeAdapter[Outgoing]
     ) -> None:
@@ -36,13 +36,16 @@ class Wire(Generic[Incoming, Outgoing]):
         self.silent_seconds += min(now - self._listened_at, 1)
         self._listened_at = now
         try:
-            while not self.closed:
+            # A sender that never pauses must not keep this host from its other work.
+            for _ in range(0 if self.closed else _MOST_READS):
                 chunk = self.socket.recv(65536)
                 *lines, self._received = (self._received + chunk).split(b"\n")
                 if lines:
                     self.latest = self._incoming.validate_json(lines[-1])
                     self.silent_seconds = 0
                 self.closed = not chunk or len(self._received) > _LINE_LIMIT
+                if self.closed:
+                    break
         except BlockingIOError:
             pass
         except (OSError, ValidationError):
@@ -57,7 +60,7 @@ class Wire(Generic[Incoming, Outgoing]):
         with suppress(OSError):
             self._unsent = self._unsent[self.socket.send(self._unsent) :] if self._unsent else b""
 
-    def trouble(self, peer_timeout: float) -> str | None:
+    def problem(self, peer_timeout: float) -> str | None:
         if self.closed:
             return "died: its connection closed with no word of why. The instance or container is gone."
         # Two heartbeats early, so that the host is named within the time-out.

@@ -11,32 +11,34 @@ from abc import ABC, abstractmethod
 from contextlib import suppress
 from dataclasses import replace
 
-from pydantic import TypeAdapter
+from lightning_byoc.launch.admission import JOB_STATE, STATUS, Admission, Guest
+from lightning_byoc.launch.coordinator import Coordinator, HostStatus, JobState
+from lightning_byoc.launch.json_socket import HEARTBEAT_SECONDS, JsonSocket
+from lightning_byoc.report.record import HostUsage
+from lightning_byoc.sagemaker.cluster import Cluster
+from lightning_byoc.sagemaker.failure import Failure
+from lightning_byoc.sagemaker.settings import Settings
 
-from lightning_byoc.contract.cluster import Cluster
-from lightning_byoc.contract.failure import Failure, JobError
-from lightning_byoc.contract.settings import Settings
-from lightning_byoc.launch.environment import is_loopback
-from lightning_byoc.launch.ruling import Referee, Ruling, Status
-from lightning_byoc.launch.wire import HEARTBEAT_SECONDS, Wire
-
-_STATUS, _RULING = TypeAdapter(Status), TypeAdapter(Ruling)
+_RETRY_SECONDS = 1
 # How long a host that is about to exit waits for a chance to tell the others why.
 _FAREWELL_SECONDS = 5
 
 
-class Link(ABC):
+class PeerConnection(ABC):
     def __init__(self, cluster: Cluster) -> None:
         self.cluster = cluster
         self.unresolved = set(cluster.hosts)
+        self.addresses: dict[str, list[str]] = {}
         # This host's address on the network that reaches its peers.
         self.local_address = "127.0.0.1"
+        # Where the other hosts' time has gone. Only the first host hears that.
+        self.usage: list[HostUsage] = []
         self._created_at = time.monotonic()
         self._leaving_since: float | None = None
         threading.Thread(target=self._resolve_names, daemon=True).start()
 
     @abstractmethod
-    def exchange(self, status: Status, settings: Settings) -> Ruling:
+    def exchange(self, status: HostStatus, settings: Settings) -> JobState:
         """Pass on this host's status and return the job's, without blocking."""
 
     def _resolve_names(self) -> None:
@@ -44,7 +46,7 @@ class Link(ABC):
         while self.unresolved:
             for host in sorted(self.unresolved):
                 with suppress(OSError, UnicodeError):
-                    socket.gethostbyname(self.cluster.address(host))
+                    self.addresses[host] = socket.gethostbyname_ex(self.cluster.address(host))[2]
                     self.unresolved = self.unresolved - {host}
             time.sleep(0.5)
 
@@ -56,121 +58,105 @@ class Link(ABC):
             cause += f" Its name does not resolve on {self.cluster.current_host}."
         if missing[1:]:
             cause += f" Nor did {', '.join(missing[1:])}."
-        return Failure(missing[0], cause)
+        return Failure(missing[0], cause, host_is_lost=True)
 
     def _farewell_is_over(self) -> bool:
         self._leaving_since = self._leaving_since or time.monotonic()
         return time.monotonic() - self._leaving_since > _FAREWELL_SECONDS
 
 
-class FirstHost(Link):
+class FirstHost(PeerConnection):
     def __init__(self, cluster: Cluster) -> None:
         super().__init__(cluster)
-        self._referee = Referee(cluster.hosts)
-        self._strangers: list[Wire[Status, Ruling]] = []
-        self._wires: dict[str, Wire[Status, Ruling]] = {}
-        self._listener = self._listen() if len(cluster.hosts) > 1 else None
+        self._coordinator = Coordinator(cluster.hosts)
+        self._connections: dict[str, Guest] = {}
+        self._admission: Admission | None = None
+        self._is_admitting = len(cluster.hosts) > 1
 
-    def exchange(self, status: Status, settings: Settings) -> Ruling:
-        if self._listener:
-            status = replace(status, failure=self._admit(self._listener) or status.failure)
+    def exchange(self, status: HostStatus, settings: Settings) -> JobState:
+        self._admit()
         statuses = {status.host: status}
-        for host, wire in self._wires.items():
-            wire.receive()
-            assert wire.latest
-            statuses[host] = last = wire.latest
-            if (trouble := wire.trouble(settings.peer_timeout)) and (not last.failure or last.failure.echo):
-                statuses[host] = replace(last, failure=Failure(host, trouble))
+        for host, connection in self._connections.items():
+            connection.receive()
+            assert connection.latest
+            statuses[host] = last = connection.latest
+            if (problem := connection.problem(settings.peer_timeout)) and (
+                not last.failure or last.failure.is_secondary or settings.worker_restarts
+            ):
+                statuses[host] = replace(last, failure=Failure(host, problem, host_is_lost=True))
+        self.usage = [it.usage for host, it in statuses.items() if it.usage and host != status.host]
         missing = [host for host in self.cluster.hosts if host not in statuses]
         absence = self._never_joined(missing or sorted(self.unresolved), settings)
+        if absence and self._admission and self._admission.refusals:
+            absence = replace(absence, cause=f"{absence.cause} Note that {self._admission.refusals[-1]}")
         statuses[status.host] = replace(status, failure=status.failure or absence)
-        responsive = all(wire.silent_seconds < 4 * HEARTBEAT_SECONDS for wire in self._wires.values())
-        ruling = self._referee.decide(statuses, responsive)
-        for wire in self._wires.values():
-            wire.send(ruling)
-        if ruling.outcome and missing and not absence and not self._farewell_is_over():
-            return Ruling()
-        return ruling
+        responsive = all(
+            connection.silent_seconds < 4 * HEARTBEAT_SECONDS for connection in self._connections.values()
+        )
+        state = self._coordinator.decide(statuses, responsive, settings.worker_restarts)
+        for connection in self._connections.values():
+            connection.send(state)
+        if state.outcome and missing and not absence and not self._farewell_is_over():
+            return JobState()
+        return state
 
-    def _listen(self) -> socket.socket:
-        address = self.cluster.address(self.cluster.current_host)
-        try:
-            listener = socket.create_server(
-                (address if is_loopback(address) else "", self.cluster.port), backlog=socket.SOMAXCONN
-            )
-        except OSError as error:
-            raise JobError(f"cannot listen on MASTER_PORT {self.cluster.port}: {error.strerror}.") from error
-        listener.setblocking(False)
-        return listener
-
-    def _admit(self, listener: socket.socket) -> Failure | None:
-        with suppress(OSError):
-            while True:
-                self._strangers.append(Wire(listener.accept()[0], _STATUS, _RULING))
-        for wire in list(self._strangers):
-            wire.receive()
-            if wire.latest or wire.closed:
-                self._strangers.remove(wire)
-            if wire.latest and (failure := self._welcome(wire, wire.latest)):
-                wire.send(Ruling.failed(failure))
-                return failure
-        if len(self._wires) == len(self.cluster.hosts) - 1:
-            for connection in (listener, *(wire.socket for wire in self._strangers)):
-                connection.close()
-            self._listener = None
-        return None
-
-    def _welcome(self, wire: Wire[Status, Ruling], guest: Status) -> Failure | None:
-        ours = self.cluster
-        if guest.hosts != ours.hosts:
-            lists = f"lists {list(guest.hosts)}, but {ours.current_host}'s lists {list(ours.hosts)}"
-            return Failure(guest.host, f"resourceconfig.json {lists}.")
-        if guest.host in self._wires:
-            return Failure(guest.host, "two hosts have this name as current_host in resourceconfig.json.")
-        self._wires[guest.host] = wire
-        self.local_address = wire.local_address
-        return None
+    def _admit(self) -> None:
+        cluster = self.cluster
+        if not self._is_admitting or cluster.current_host in self.unresolved:
+            return
+        self._admission = self._admission or Admission(cluster)
+        self._admission.admit(self._connections, self.addresses)
+        if len(self._connections) == len(cluster.hosts) - 1:
+            self._admission.close()
+            self._is_admitting = False
+            self.local_address = next(iter(self._connections.values())).local_address
 
 
-class OtherHost(Link):
+class OtherHost(PeerConnection):
     def __init__(self, cluster: Cluster) -> None:
         super().__init__(cluster)
-        self._wire: Wire[Ruling, Status] | None = None
+        self._connection: JsonSocket[JobState, HostStatus] | None = None
         threading.Thread(target=self._connect, daemon=True).start()
 
-    def exchange(self, status: Status, settings: Settings) -> Ruling:
-        first, wire, ruling = self.cluster.hosts[0], self._wire, None
-        if wire:
-            # Only the greeting lists the hosts, or the first host would read their number squared.
-            status = replace(status, hosts=()) if wire.latest else status
-            wire.send(status)
-            wire.receive()
-            ruling = wire.latest
-        if ruling and ruling.outcome:
-            return ruling
-        own = status.failure if status.failure and not status.failure.echo else None
-        if wire and (trouble := wire.trouble(settings.peer_timeout)):
-            return Ruling.failed(own or Failure(first, trouble))
+    def exchange(self, status: HostStatus, settings: Settings) -> JobState:
+        first, connection, state = self.cluster.hosts[0], self._connection, None
+        if connection:
+            connection.send(status)
+            connection.receive()
+            state = connection.latest
+            # It was turned away, perhaps by another job's first host, and its own may still come.
+            if connection.closed and not state:
+                connection.socket.close()
+                connection = self._connection = None
+                threading.Thread(target=self._connect, args=(_RETRY_SECONDS,), daemon=True).start()
+        if state and state.outcome:
+            return state
+        own = status.failure if status.failure and not status.failure.is_secondary else None
+        if connection and (problem := connection.problem(settings.peer_timeout)):
+            return JobState.failed(own or Failure(first, problem, host_is_lost=True))
+        if connection and not own:
+            self._leaving_since = None  # a restart of the workers has healed it
         if own and self._farewell_is_over():
-            return Ruling.failed(own)
-        if not wire and status.stopping and self._farewell_is_over():
-            return Ruling(stopping=True, outcome="stopped")
-        if absence := self._never_joined(sorted(self.unresolved) if wire else [first], settings):
-            if not wire:
-                return Ruling.failed(own or absence)
-            wire.send(replace(status, failure=own or absence))
-        return ruling or Ruling()
+            return JobState.failed(own)
+        if not connection and status.stopping and self._farewell_is_over():
+            return JobState(stopping=True, outcome="stopped")
+        if absence := self._never_joined(sorted(self.unresolved) if connection else [first], settings):
+            if not connection:
+                return JobState.failed(own or absence)
+            connection.send(replace(status, failure=own or absence))
+        return state or JobState()
 
-    def _connect(self) -> None:
+    def _connect(self, delay: float = 0) -> None:
+        time.sleep(delay)
         first = (self.cluster.address(self.cluster.hosts[0]), self.cluster.port)
-        while not self._wire:
+        while not self._connection:
             try:
-                wire = Wire(socket.create_connection(first, timeout=5), _RULING, _STATUS)
+                connection = JsonSocket(socket.create_connection(first, timeout=5), JOB_STATE, STATUS)
             except (OSError, UnicodeError):
                 time.sleep(0.1)
             else:
-                self.local_address, self._wire = wire.local_address, wire
+                self.local_address, self._connection = connection.local_address, connection
 
 
-def open_link(cluster: Cluster) -> Link:
+def connect_to_peers(cluster: Cluster) -> PeerConnection:
     return FirstHost(cluster) if cluster.current_host == cluster.hosts[0] else OtherHost(cluster)

@@ -4,156 +4,221 @@ import json
 import math
 import os
 from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
-from importlib import import_module
 from pathlib import Path
-from typing import Any
 
-from lightning_byoc.contract.cluster import Cluster
-from lightning_byoc.contract.distribution import distribution_notes, mpi_processes_per_host
-from lightning_byoc.contract.failure import Failure, JobError
-from lightning_byoc.contract.groups import facts_of
-from lightning_byoc.contract.job import Channel, Job
-from lightning_byoc.contract.model_folder import open_model
-from lightning_byoc.contract.pulse import Pulse
-from lightning_byoc.contract.scoring import MODEL_CHANNEL, SCORING_TASKS, predictions_file
-from lightning_byoc.contract.settings import Settings
-from lightning_byoc.launch import checks
-from lightning_byoc.launch.child import Child, preload
-from lightning_byoc.launch.environment import job_variables, rank_variables
-from lightning_byoc.launch.ruling import Outcome
-from lightning_byoc.launch.script import LAUNCH_KEYS, find_script, run_script
-from lightning_byoc.launch.source import with_source
+from lightning_byoc import extension
+from lightning_byoc.launch import preflight
+from lightning_byoc.launch.environment import job_variables, share_gpus
+from lightning_byoc.launch.script import LAUNCH_KEYS, find_script, own_values, run_script, toolkit_variables
+from lightning_byoc.launch.source import enter_source
+from lightning_byoc.launch.worker_process import WorkerProcess, preload
+from lightning_byoc.launch.working_folder import (
+    collect_outputs,
+    link_channels,
+    remove_outputs,
+    with_working_folder,
+)
+from lightning_byoc.sagemaker.archives import own_files
+from lightning_byoc.sagemaker.distribution import distribution_notes, mpi_processes_per_host
+from lightning_byoc.sagemaker.failure import Failure, JobError
+from lightning_byoc.sagemaker.groups import facts_of
+from lightning_byoc.sagemaker.job import Channel, Job
+from lightning_byoc.sagemaker.log_lines import harmless, say
+from lightning_byoc.sagemaker.model_folder import open_model, read_model_config
+from lightning_byoc.sagemaker.scoring import MODEL_CHANNEL, SCORING_TASKS, predictions_file
+from lightning_byoc.sagemaker.settings import Settings
+from lightning_byoc.worker import Work, Worker
 
-# What a worker runs for each task. Only workers import these, and with them torch.
-_TASKS = {"fit": "fit:fit", "test": "evaluate:evaluate", "predict": "predict:predict"}
+# A recipe may read these as it is imported, which first happens before the GPUs are counted.
+_ONE_PROCESS = {
+    **dict.fromkeys(["RANK", "LOCAL_RANK", "NODE_RANK", "GROUP_RANK"], "0"),
+    **dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], "1"),
+}
 
 
 @dataclass(frozen=True)
 class Plan:
-    cluster: Cluster
+    job: Job
     settings: Settings
-    # With none, this host only waits for the others.
+    # With no process, this host only waits for the others.
     processes: int = 0
-    work: Callable[[Pulse], Outcome] | None = None
+    # What each process runs, unless it is train.py's own `fit`.
+    work: Work | None = None
     gpus: int = 0
-    # Whether the workers form one process group with the other training hosts'.
+    # Whether the workers form one process group with those of the other training hosts.
     joins_ranks: bool = False
-    # Whether they train a recipe on the CPU.
+    # Whether each worker gets cores of its own, which helps a recipe that trains on the CPU.
     pins_cores: bool = False
-    # A data host works for as long as the others do, and has no ending of its own.
-    feeds: bool = False
+    # A helper works for as long as the other hosts do, and never finishes by itself.
+    is_helper: bool = False
     # Whether a stop must wait for the workers, because they have progress to save.
-    saves: bool = False
-    # A file that gets its final name once every worker of this host has finished.
-    publish: tuple[Path, Path] | None = None
+    needs_graceful_stop: bool = False
+    # Puts the results in their final place, once every worker of this host has exited.
+    publish: Callable[[], object] | None = None
+    # Clears away what failed workers have left, before new ones start.
+    reset: Callable[[], object] | None = None
 
 
 def launch_settings(job: Job) -> Settings:
     """What can be known before the recipe is imported. A script's other hyperparameters are its own."""
-    if not job.program or "recipe" in job.hyperparameters:
+    if not job.program or job.names_its_code:
         return Settings.read(job.hyperparameters)
     return Settings.read({key: text for key, text in job.hyperparameters.items() if key in LAUNCH_KEYS})
 
 
-def make_plan(job: Job, scratch: Path) -> Plan | Failure:
+def make_plan(job: Job, scratch: Path, cleanup: ExitStack) -> Plan | Failure:
+    """`cleanup` is closed when the job has ended."""
     os.environ.update(job_variables(job, scratch))
-    job = with_source(checks.with_writable_outputs(job, scratch), scratch)
+    job = preflight.with_writable_outputs(job, scratch)
     if script := find_script(job):
+        enter_source(job, scratch, may_replace_lightning=True)
         preload([])
-        return _with_facts(job, script, partial(_script_plan, job, script))
-    settings = Settings.read(job.hyperparameters)
-    if settings.task == "describe":
-        return _describe(job, settings)
-    if job.cluster.current_host in job.cluster.idle_hosts:
-        print("This host's instance group neither trains nor prepares batches, so it waits.", flush=True)
-        return Plan(job.cluster, settings)
-    checks.check_channels(job, settings)
-    checks.check_files(job, settings)
-    if settings.task in SCORING_TASKS:
-        model = Channel(open_model(job.channels[MODEL_CHANNEL].folder, scratch / "model"))
-        job = replace(job, channels={**job.channels, MODEL_CHANNEL: model})
-    preload(["lightning_byoc.launch.preloaded"])
-    return _with_facts(job, None, partial(_recipe_plan, job))
+    else:
+        settings = Settings.read(job.hyperparameters)
+        if settings.task == "describe":
+            return _describe(job, settings)
+        preflight.check_shards(job)
+        if job.cluster.current_host in job.cluster.idle_hosts:
+            print("This host's instance group neither trains nor prepares batches, so it waits.", flush=True)
+            return Plan(job, settings)
+        preflight.check_job(job, settings)
+        preflight.check_files(job, settings)
+        job = _enter_code(job, settings, scratch, cleanup)
+        preload(["lightning_byoc.launch.preloaded"])
 
-
-def _with_facts(job: Job, script: Path | None, plan: Callable[[Settings, list[int]], Plan]) -> Plan | Failure:
-    """A child imports the recipe, so that the user's code can neither crash nor block the supervisor."""
-    cluster = job.cluster
-    child = Child(partial(_inspect, job, script), rank_variables(cluster, 1, 0), cluster.current_host)
-    result = child.wait()
-    child.kill()
+    # Another process imports the recipe, so that the user's code can neither crash nor block this one.
+    master = {"MASTER_ADDR": job.cluster.master_address, "MASTER_PORT": str(job.cluster.port)}
+    variables = os.environ | master | _ONE_PROCESS
+    inspector = WorkerProcess(partial(_inspect, job, bool(script)), variables, job.cluster.current_host)
+    result = inspector.wait()
+    inspector.kill_and_wait()
     if isinstance(result, Failure):
         return result
     settings, gpus = result.value
-    if cluster.rehearsal:
-        # NCCL refuses two ranks on one GPU, so rehearsed hosts get their own cards or use the CPU.
-        share = len(gpus) // len(cluster.training_hosts)
-        enough = cluster.trains and share >= (settings.processes_per_host or 1)
-        gpus = gpus[cluster.node_rank * share :][:share] if enough else []
-    return plan(settings, gpus)
+    if job.cluster.rehearsal and gpus:
+        gpus = share_gpus(job.cluster, gpus, settings.processes_per_host or 1)
+    return _script_plan(job, script, settings, gpus) if script else _recipe_plan(job, settings, gpus)
 
 
-def _processes(job: Job, settings: Settings, gpus: list[int]) -> int:
-    processes = settings.processes_per_host or mpi_processes_per_host(job) or len(gpus) or 1
-    if gpus and processes > len(gpus):
-        raise JobError(f"processes-per-host is {processes}, but this host has {len(gpus)} GPUs.")
+def _enter_code(job: Job, settings: Settings, scratch: Path, cleanup: ExitStack) -> Job:
+    is_scripts = bool(job.command)
+    if settings.task in SCORING_TASKS:
+        model = Channel(open_model(job.channels[MODEL_CHANNEL].folder, scratch / "model"))
+        job = replace(job, channels={**job.channels, MODEL_CHANNEL: model})
+        if job.command:
+            print(f"task={settings.task} uses the code in the model, so the command is not run.", flush=True)
+        if is_scripts := "script" in read_model_config(model.folder) and "recipe" not in job.hyperparameters:
+            job = replace(job, source_dir=model.folder / "code", has_source=True)
+    if is_scripts:
+        job = with_working_folder(job, scratch)
+    enter_source(job, scratch, may_replace_lightning=False)
+    for link in link_channels(job) if is_scripts else ():
+        cleanup.callback(link.unlink, missing_ok=True)
+    return job
+
+
+def _processes(job: Job, settings: Settings, gpus: int) -> int:
+    processes = settings.processes_per_host or mpi_processes_per_host(job) or gpus or 1
+    if gpus and processes > gpus:
+        raise JobError(f"processes-per-host is {processes}, but this host has {gpus} GPUs.")
     return processes
 
 
-def _script_plan(job: Job, script: Path, settings: Settings, gpus: list[int]) -> Plan:
+def _script_plan(job: Job, script: Path, settings: Settings, gpus: int) -> Plan:
     processes = _processes(job, settings, gpus) if job.cluster.trains else 1
-    print(f"Running {script.name} in {processes} process(es).", flush=True)
-    work = partial(run_script, job, script, len(gpus))
-    return Plan(job.cluster, settings, processes, work, len(gpus), job.cluster.trains, saves=True)
+    say(f"Running {script.name} in {processes} process(es).")
+    print(
+        f"This plain launcher runs the script {processes} time(s) on each host; processes-per-host=1 runs it "
+        "once, as AWS's toolkit does. It does not make the copies train one model, resume or export. For "
+        "that, set the hyperparameter lightning-command to "
+        f"'{harmless(str(job.program))}' and its arguments.",
+        flush=True,
+    )
+    with suppress(OSError):  # a container that is not root may not be allowed to
+        job.output_data_dir.with_name("intermediate").mkdir(exist_ok=True)
+    work = partial(run_script, script, gpus)
+    return Plan(
+        job, settings, processes, work, gpus, joins_ranks=job.cluster.trains, needs_graceful_stop=True
+    )
 
 
-def _recipe_plan(job: Job, settings: Settings, gpus: list[int]) -> Plan:
-    cluster = job.cluster
-    if not cluster.trains:
-        return Plan(cluster, settings, 1, partial(_run, "feeder:feed", job), feeds=True, saves=True)
+def _recipe_plan(job: Job, settings: Settings, gpus: int) -> Plan:
+    if not job.cluster.trains:
+        return Plan(job, settings, 1, preflight.helper_work(job), is_helper=True, needs_graceful_stop=True)
     processes = _processes(job, settings, gpus)
-    used = gpus[:processes]
-    checks.check_ranks(job, settings, processes)
-    checks.check_compiler(settings)
-    plan = Plan(cluster, settings, processes, partial(_run, _TASKS[settings.task], job, processes, used))
+    preflight.check_job(job, settings, processes)
+    preflight.check_compiler(settings)
+    plan = Plan(job, settings, processes, gpus=gpus)
     if settings.task == "predict":
-        unfinished = predictions_file(job, whole=False)
+        unfinished = predictions_file(job, complete=False)
         unfinished.write_bytes(b"")
-        return replace(plan, publish=(unfinished, predictions_file(job)))
-    if cluster.node_rank == 0:
-        shape = f"{len(cluster.training_hosts)} host(s) x {processes} process(es)"
+        return replace(plan, work=_predict, publish=partial(unfinished.replace, predictions_file(job)))
+    fits = settings.task == "fit"
+    if job.cluster.node_rank == 0:
+        chosen = extension.for_strategy(settings)
+        shape = f"{job.cluster.num_nodes} host(s) x {processes} process(es)"
         device = "GPUs with NCCL" if gpus else "CPUs with gloo"
-        doing = "Training" if settings.task == "fit" else "Testing"
-        print(*distribution_notes(job, settings), f"{doing} on {shape}, on {device}.", sep="\n", flush=True)
-    return replace(plan, gpus=len(gpus), joins_ranks=True, pins_cores=not gpus, saves=settings.task == "fit")
+        for note in distribution_notes(job, chosen.title, chosen.defaults(job)):
+            say(note)
+        print(f"{'Training' if fits else 'Testing'} on {shape}, on {device}.", flush=True)
+    plan = replace(plan, joins_ranks=True, pins_cores=not gpus, needs_graceful_stop=fits)
+    if fits and job.command:
+        before = set(job.source_dir.rglob("*") if job.has_source else own_files(job.source_dir, job.root))
+        # In the user's own folder, nothing is ever deleted.
+        reset = partial(remove_outputs, job, before) if job.has_source else None
+        collect = partial(collect_outputs, job, before)
+        return replace(plan, work=partial(_run_command, gpus), publish=collect, reset=reset)
+    return plan if fits else replace(plan, work=_evaluate)
 
 
 def _describe(job: Job, settings: Settings) -> Plan:
     facts = json.dumps(asdict(facts_of(job.cluster)))
     print(facts, flush=True)
-    (job.data_dir / f"describe-{job.cluster.current_host}.json").write_text(facts + "\n", encoding="utf-8")
-    return Plan(job.cluster, settings)
+    file = job.output_data_dir / f"describe-{job.cluster.current_host}.json"
+    file.write_text(facts + "\n", encoding="utf-8")
+    return Plan(job, settings)
 
 
-# These two run in children, where the imports are already loaded. The supervisor never pays for them.
+# These run in other processes, so the supervisor never pays for their imports.
 
 
-def _inspect(job: Job, script: Path | None) -> tuple[Settings, list[int]]:
+def _inspect(job: Job, is_script: bool) -> tuple[Settings, int]:
     import torch
 
-    gpus = list(range(torch.cuda.device_count()))
-    if script:
+    if is_script:
         # A script shows no progress, so it can never be called stuck.
-        return replace(launch_settings(job), stall_timeout=math.inf), gpus
+        return replace(launch_settings(job), stall_timeout=math.inf), torch.cuda.device_count()
 
-    from lightning_byoc.training.binding import bind
+    from lightning_byoc.frontends.recipe import resolve_recipe
+    from lightning_byoc.frontends.validate import unused_trainer_warning
+    from lightning_byoc.script.hyperparameters import script_settings
 
-    return bind(job).settings, gpus
+    if job.command and Settings.read(job.hyperparameters).task == "fit":
+        return script_settings(job), torch.cuda.device_count()
+    recipe = resolve_recipe(job)
+    if recipe.settings.task == "fit" and job.cluster.current_host == job.cluster.training_hosts[0]:
+        print(unused_trainer_warning(recipe.module, recipe.settings.recipe), end="", flush=True)
+    return recipe.settings, torch.cuda.device_count()
 
 
-def _run(task: str, *arguments: Any) -> Outcome:
-    module, _, function = task.partition(":")
-    finished = getattr(import_module(f"lightning_byoc.tasks.{module}"), function)(*arguments)
-    return "finished" if finished else "stopped"
+def _run_command(gpus: int, worker: Worker) -> bool:
+    from lightning_byoc.script.run import run_command
+
+    # A script that was written for SageMaker reads its folders from these.
+    os.environ.update(toolkit_variables(worker.job, own_values(worker.job), [], gpus))
+    return run_command(worker)
+
+
+def _evaluate(worker: Worker) -> bool:
+    from lightning_byoc.inference.evaluate import evaluate
+
+    return evaluate(worker)
+
+
+def _predict(worker: Worker) -> bool:
+    from lightning_byoc.inference.predict import predict
+
+    return predict(worker)

@@ -6,11 +6,13 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from lightning_byoc.contract.failure import JobError
-from lightning_byoc.contract.job import Job
-from lightning_byoc.contract.scoring import MODEL_CHANNEL, SCORING_TASKS, scored_channel
-from lightning_byoc.contract.settings import Settings
-from lightning_byoc.contract.sync import IGNORED
+from lightning_byoc import extension
+from lightning_byoc.checkpoints.sync import IGNORED
+from lightning_byoc.sagemaker.failure import JobError
+from lightning_byoc.sagemaker.job import Job
+from lightning_byoc.sagemaker.scoring import MODEL_CHANNEL, SCORING_TASKS, scored_channel
+from lightning_byoc.sagemaker.settings import Settings
+from lightning_byoc.worker import Work
 
 
 def with_writable_outputs(job: Job, scratch: Path) -> Job:
@@ -19,7 +21,7 @@ def with_writable_outputs(job: Job, scratch: Path) -> Job:
     if root_is_locked and checkpoints.parent == job.root and not checkpoints.exists():
         # Nobody asked for checkpoints, and a container that is not root cannot make their folder.
         job = replace(job, checkpoint_dir=scratch / "checkpoints")
-    for folder in (job.model_dir, job.data_dir, job.checkpoint_dir):
+    for folder in (job.model_dir, job.output_data_dir, job.checkpoint_dir):
         try:
             folder.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryFile(dir=folder, buffering=0, suffix=IGNORED) as probe:
@@ -29,7 +31,13 @@ def with_writable_outputs(job: Job, scratch: Path) -> Job:
     return job
 
 
-def check_channels(job: Job, settings: Settings) -> None:
+def check_job(job: Job, settings: Settings, processes: int | None = None) -> None:
+    """`processes` is the number on each host, once the GPUs have been counted."""
+    extension.for_strategy(settings)
+    if job.command and "recipe" in job.hyperparameters:
+        raise JobError("the job has both a recipe and a script's command. Give only one of them.")
+    if job.command and job.cluster.data_hosts:
+        raise JobError("data-group needs a recipe, because a data host builds the data module by itself.")
     if settings.resume_from and job.cluster.trains and settings.resume_from not in job.channels:
         raise JobError(
             f"resume-from is '{settings.resume_from}', but this job's channels are {sorted(job.channels)}."
@@ -39,13 +47,27 @@ def check_channels(job: Job, settings: Settings) -> None:
         scored_channel(job, settings.task)
         if MODEL_CHANNEL in sharded:
             raise JobError(f"channel '{MODEL_CHANNEL}' is ShardedByS3Key, but every host needs all of it.")
-        if settings.data_group:
-            raise JobError(f"data-group feeds training, and task is '{settings.task}'.")
-    if settings.data_group and "train" in sharded:
-        raise JobError(
-            "channel 'train' is ShardedByS3Key, but with a data-group any data host may be asked for any "
-            "sample. Make it FullyReplicated, with FastFile mode if it is large."
-        )
+    if job.cluster.data_hosts:
+        helper_work(job)
+    for installed in extension.installed():
+        installed.check_job(job, settings, processes)
+
+
+def helper_work(job: Job) -> Work:
+    for installed in extension.installed():
+        if work := installed.helper_work(job):
+            return work
+    raise JobError("data-group needs its folder in lightning_byoc/extensions, which this installation lacks.")
+
+
+def check_shards(job: Job) -> None:
+    """SageMaker deals a sharded channel's files to every host, whether or not that host trains."""
+    for name, channel in () if job.cluster.trains else job.channels.items():
+        if channel.sharded and not channel.is_empty:
+            raise JobError(
+                f"channel '{name}' is ShardedByS3Key, so some of its files came to this host, which does not "
+                "train. Make it FullyReplicated, or set its InstanceGroupNames to the groups that train."
+            )
 
 
 def check_files(job: Job, settings: Settings) -> None:
@@ -59,22 +81,6 @@ def check_files(job: Job, settings: Settings) -> None:
         raise JobError(
             f"{job.cluster.current_host} has no samples: channel 'train' is ShardedByS3Key, and sharding "
             f"gives each host whole files. Upload at least {len(job.cluster.training_hosts)} files."
-        )
-
-
-def check_ranks(job: Job, settings: Settings, processes: int) -> None:
-    hosts, stages = len(job.cluster.training_hosts), settings.stages
-    if remainder := (ranks := hosts * processes) % stages:
-        counts = " or ".join(str(count) for count in (ranks - remainder, ranks - remainder + stages) if count)
-        divisors = [count for count in range(1, ranks + 1) if not ranks % count]
-        raise JobError(
-            f"partitions is {stages}, which does not divide {ranks} rank(s): {hosts} host(s) x {processes} "
-            f"process(es). Use {counts} ranks, or partitions of {divisors}."
-        )
-    if processes % stages and any(channel.sharded for channel in job.channels.values()):
-        raise JobError(
-            f"a pipeline's {stages} partitions need the same batch, so with a ShardedByS3Key channel they "
-            f"must be on one host, and a host runs {processes} process(es). Use FullyReplicated."
         )
 
 

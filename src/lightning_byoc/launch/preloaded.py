@@ -1,11 +1,14 @@
-"""Imported once per host, by the process from which workers are forked."""
+"""Imported once on each host, by the process from which the workers are forked."""
 
 import gc
-import importlib
 
 # These imports make a million objects and no garbage; collecting meanwhile costs seconds.
 gc.disable()
-importlib.import_module("lightning_byoc.tasks.fit")
-# Frozen, they are never walked again, and so their pages stay shared between workers.
+import torch.utils.tensorboard  # noqa: E402, F401
+
+import lightning_byoc.inference.export  # noqa: E402
+import lightning_byoc.script.run  # noqa: E402, F401
+
+# Frozen objects are never walked again, so their pages stay shared between the workers.
 gc.freeze()
 gc.enable()

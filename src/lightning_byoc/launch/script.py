@@ -1,4 +1,4 @@
-"""Script mode with no recipe: run the user's own entry point, as AWS's training toolkit would."""
+"""Script mode with no recipe: run the user's entry point with the variables of AWS's training toolkit."""
 
 import json
 import os
@@ -12,53 +12,68 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from lightning_byoc.contract.cluster import usable_cores
-from lightning_byoc.contract.failure import JobError
-from lightning_byoc.contract.groups import facts_of
-from lightning_byoc.contract.job import Job, failure_file
-from lightning_byoc.contract.pulse import Pulse
-from lightning_byoc.contract.values import canonical, unquote
-from lightning_byoc.launch.child import ending
-from lightning_byoc.launch.ruling import Outcome
+from lightning_byoc.launch.source import entry_point_is_train_py
+from lightning_byoc.launch.worker_process import SITE_VARIABLE, ending
+from lightning_byoc.sagemaker.cluster import read_config, usable_cores
+from lightning_byoc.sagemaker.failure import JobError
+from lightning_byoc.sagemaker.groups import facts_of
+from lightning_byoc.sagemaker.job import Job, failure_file
+from lightning_byoc.sagemaker.values import canonical, unquote
+from lightning_byoc.stopwatch import Part
+from lightning_byoc.worker import Worker
 
 # The launcher acts on these, and the script never sees them.
 LAUNCH_KEYS = ("processes-per-host", "join-timeout", "peer-timeout")
+# The toolkit has a variable for each of these, and leaves them out of SM_FRAMEWORK_PARAMS.
+_TOOLKITS_OWN = tuple(
+    f"sagemaker-{name}"
+    for name in ("program", "submit-directory", "container-log-level", "job-name", "region")
+)
 
 
 def find_script(job: Job) -> Path | None:
-    """The entry point, unless the job has a recipe or the entry point is this project's train.py."""
-    if not job.program or "recipe" in job.hyperparameters:
+    """The entry point, unless it is this project's train.py or the job has a recipe or a command."""
+    if not job.program or job.names_its_code:
         return None
     script = job.source_dir / job.program
     if not script.is_file():
         raise JobError(f"the entry point '{job.program}' is not in the job's source.")
-    return None if b"from lightning_byoc.cli import main" in script.read_bytes() else script
+    return None if entry_point_is_train_py(job) else script
 
 
-def run_script(job: Job, script: Path, gpus: int, pulse: Pulse) -> Outcome:
+def own_values(job: Job) -> dict[str, Any]:
+    """The hyperparameters that are the script's, under the names that they were given."""
     given = {job.spellings.get(key, key): text for key, text in job.hyperparameters.items()}
-    values = {name: _decoded(text) for name, text in given.items() if canonical(name) not in LAUNCH_KEYS}
+    return {name: _decoded(text) for name, text in given.items() if canonical(name) not in LAUNCH_KEYS}
+
+
+def run_script(script: Path, gpus: int, worker: Worker) -> bool:
+    job, heartbeat = worker.job, worker.heartbeat
+    values = own_values(job)
     arguments = [word for name in sorted(values) for word in _argument(name, values[name])]
-    program = ["bash"] if script.suffix == ".sh" else [sys.executable, "-u"]
+    # The Python that requirements.txt was installed into comes first on the path.
+    python = "python" if SITE_VARIABLE in os.environ else sys.executable
+    program = ["bash"] if script.suffix == ".sh" else [python, "-u"]
     process = subprocess.Popen(
         [*program, str(script), *arguments],
-        env=os.environ | _toolkit_variables(job, values, arguments, gpus),
+        env=os.environ | toolkit_variables(job, values, arguments, gpus),
         stderr=subprocess.PIPE,
     )
-    pulse.beat()
+    heartbeat.beat()
+    heartbeat.stopwatch.switch(Part.COMPUTING)
     assert process.stderr
     last_lines: deque[bytes] = deque(maxlen=20)
     copying = threading.Thread(target=_copy, args=(process.stderr, last_lines), daemon=True)
     copying.start()
-    while process.poll() is None and not pulse.stop_requested:
+    while process.poll() is None and not heartbeat.stop_requested:
         time.sleep(0.05)
     if process.poll() is None:
         process.send_signal(signal.SIGTERM)
         process.wait()
-        return "stopped"
+        return False
     copying.join(timeout=1)
     if not process.returncode:
-        return "finished"
+        return True
     said = [line.decode(errors="replace").strip() for line in last_lines if line.strip()]
     with suppress(OSError):
         said.append(failure_file(job.root).read_text(errors="replace"))
@@ -86,7 +101,7 @@ def _argument(name: str, value: Any) -> tuple[str, str]:
     return "-" * min(len(name), 2) + name, "" if value is None else str(value)
 
 
-def _toolkit_variables(job: Job, values: dict[str, Any], arguments: list[str], gpus: int) -> dict[str, str]:
+def toolkit_variables(job: Job, values: dict[str, Any], arguments: list[str], gpus: int) -> dict[str, str]:
     cluster, groups = job.cluster, facts_of(job.cluster)
     facts = {
         "hosts": cluster.hosts,
@@ -97,10 +112,16 @@ def _toolkit_variables(job: Job, values: dict[str, Any], arguments: list[str], g
         "model_dir": job.model_dir,
         "input_dir": job.root / "input",
         "input_config_dir": job.root / "input" / "config",
-        "output_dir": job.data_dir.parent,
-        "output_data_dir": job.data_dir,
+        "output_dir": job.output_data_dir.parent,
+        "output_data_dir": job.output_data_dir,
         "module_dir": job.source_dir,
-        "user_entry_point": job.program,
+        "user_entry_point": job.program or "",
+        "module_name": (job.program or "").removesuffix(".py"),
+        "output_intermediate_dir": job.output_data_dir.with_name("intermediate"),
+        "input_data_config": read_config(job.root, "inputdataconfig.json") or {},
+        "log_level": _decoded(job.platform.get("sagemaker-container-log-level", "20")),
+        "framework_module": os.environ.get("SAGEMAKER_TRAINING_MODULE", ""),
+        "num_neurons": 0,
         "is_hetero": groups.is_heterogeneous,
         "current_instance_type": groups.instance_type or "",
         "current_instance_group": groups.group or "",
@@ -110,15 +131,20 @@ def _toolkit_variables(job: Job, values: dict[str, Any], arguments: list[str], g
         "distribution_instance_groups": groups.training_groups,
     }
     folders = {name: channel.folder for name, channel in job.channels.items()}
-    whole = {"job_name": job.name, "hyperparameters": values, "channel_input_dirs": folders}
+    more = {"job_name": job.name, "hyperparameters": values, "channel_input_dirs": folders}
     variables = {
         **facts,
         "training_env": facts
-        | whole
+        | more
         | {"master_hostname": cluster.training_hosts[0], "is_master": groups.rank == 0},
-        "resource_config": {
-            name: facts[name] for name in ("current_host", "hosts", "network_interface_name")
+        "resource_config": (read_config(job.root, "resourceconfig.json") or {})
+        | {name: facts[name] for name in ("current_host", "hosts", "network_interface_name")},
+        "framework_params": {
+            job.spellings.get(key, key): _decoded(text)
+            for key, text in job.platform.items()
+            if key.startswith("sagemaker-") and key not in _TOOLKITS_OWN
         },
+        "distribution_hosts": cluster.training_hosts,
         "host_count": len(cluster.hosts),
         "current_host_rank": cluster.hosts.index(cluster.current_host),
         "master_addr": os.environ["MASTER_ADDR"],

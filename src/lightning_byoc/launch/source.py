@@ -1,35 +1,72 @@
-"""Script mode: fetch the code that came with the job, and install its requirements."""
+"""The code that came with the job: fetch it, install its requirements, and run its own train.py."""
 
 import os
 import re
-import shlex
-import site
-import subprocess
+import runpy
+import signal
 import sys
-import sysconfig
-import venv
+from collections.abc import Sequence
 from dataclasses import replace
-from importlib import metadata
 from pathlib import Path
+from typing import NoReturn
 from urllib.parse import urlparse
 
-from lightning_byoc.contract.archives import unpack
-from lightning_byoc.contract.failure import JobError
-from lightning_byoc.contract.job import SOURCE_ARCHIVE, SOURCE_CHANNEL, Job, under_root
+from lightning_byoc.launch.requirements import install_requirements
+from lightning_byoc.sagemaker.archives import unpack
+from lightning_byoc.sagemaker.failure import JobError
+from lightning_byoc.sagemaker.job import SOURCE_ARCHIVE, SOURCE_CHANNEL, Job, under_root
+
+# Set once the source's own launcher has taken over, to the folder that was already fetched.
+_HANDED_OVER = "BYOC_SOURCE_DIR"
+_PACKAGE = "lightning_byoc"
 
 
-def with_source(job: Job, scratch: Path) -> Job:
+def fetch_source(job: Job, scratch: Path) -> Job:
+    folder = os.environ.get(_HANDED_OVER) or _fetch(job, scratch)
+    return replace(job, source_dir=Path(folder), has_source=True) if folder else job
+
+
+def enter_source(job: Job, scratch: Path, may_replace_lightning: bool) -> None:
     """Make the job's source the working folder, for this process and those that it starts."""
-    folder = _fetch(job, scratch)
-    if folder is None:
-        return job
-    os.chdir(folder)
-    if (folder / "requirements.txt").is_file():
-        _prefer(_install_requirements(scratch / "environment"))
-    # A checkout of this project as the source: its recipes and training code replace the image's.
-    if (folder / "src" / "lightning_byoc").is_dir():
-        _prefer(folder / "src")
-    return replace(job, source_dir=folder)
+    if job.has_source:
+        os.chdir(job.source_dir)
+        if Path("requirements.txt").is_file():
+            _prefer(install_requirements(scratch / "environment", may_replace_lightning))
+
+
+def has_own_launcher(job: Job) -> bool:
+    """Whether the source holds a copy of train.py or of this package, which must replace the image's."""
+    has_copy = (job.source_dir / "src" / _PACKAGE).is_dir() or entry_point_is_train_py(job)
+    return job.has_source and has_copy and _HANDED_OVER not in os.environ
+
+
+def hand_over(job: Job, arguments: Sequence[str], stop_requested: bool) -> NoReturn:
+    """Start again in the source's code. It runs in this process, so that its errors are reported."""
+    os.environ[_HANDED_OVER] = str(job.source_dir)
+    # As at any start, SIGTERM waits until the new supervisor has its handler.
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    if stop_requested:
+        signal.raise_signal(signal.SIGTERM)
+    if (job.source_dir / "src" / _PACKAGE).is_dir():
+        _prefer(job.source_dir / "src")
+        for name in [name for name in sys.modules if name.partition(".")[0] == _PACKAGE]:
+            del sys.modules[name]
+    sys.argv[1:] = ["train", *arguments]
+    if entry_point_is_train_py(job):
+        sys.path.insert(0, str((job.source_dir / str(job.program)).parent))
+        runpy.run_path(str(job.source_dir / str(job.program)), run_name="__main__")
+    else:
+        runpy.run_module(_PACKAGE, run_name="__main__")
+    raise JobError(
+        f"the entry point '{job.program}' imports the launcher, but ended without starting the job."
+    )
+
+
+def entry_point_is_train_py(job: Job) -> bool:
+    """Any version of train.py, under any name, imports the launcher or the command line."""
+    file = job.source_dir / (job.program or "")
+    imports_launcher = rb"(?m)^\s*(from|import) lightning_byoc(\.| import )(launch|cli|train)\b"
+    return file.is_file() and bool(re.search(imports_launcher, file.read_bytes()))
 
 
 def _fetch(job: Job, scratch: Path) -> Path | None:
@@ -38,7 +75,7 @@ def _fetch(job: Job, scratch: Path) -> Path | None:
         path = _download(location, scratch / SOURCE_ARCHIVE)
     elif location:
         path = under_root(job.root, location.removeprefix("file://"))
-    elif SOURCE_CHANNEL in job.channels and ("recipe" in job.hyperparameters or job.program):
+    elif SOURCE_CHANNEL in job.channels and (job.names_its_code or job.program):
         path = job.channels[SOURCE_CHANNEL].folder
     else:
         return None
@@ -65,48 +102,6 @@ def _download(uri: str, destination: Path) -> Path:
     except (BotoCoreError, ClientError) as error:
         raise JobError(f"the job's source, {uri}, cannot be downloaded: {error}") from error
     return destination
-
-
-def _install_requirements(environment: Path) -> Path:
-    """Install into a layer over this Python's packages, so that a rehearsal never changes them."""
-    venv.create(environment, symlinks=True)
-    packages = Path(sysconfig.get_path("purelib", "posix_prefix", {"base": environment}))
-    (packages / "beneath.pth").write_text("\n".join(site.getsitepackages()))
-    pins = environment / "torch.txt"
-    pins.write_text("".join(f"{name}=={metadata.version(name)}\n" for name in ("torch", "torchvision")))
-    pip = [str(environment / "bin" / "python"), "-m", "pip", "install", "--no-input", "--progress-bar=off"]
-    print("Installing requirements.txt.", flush=True)
-    wanted = _without_torch(Path("requirements.txt"), environment / "requirements.txt")
-    result = subprocess.run(
-        [*pip, "--quiet", "--constraint", str(pins), "--requirement", str(wanted)],
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        errors="replace",
-    )
-    print(result.stdout, end="", flush=True)
-    if result.returncode:
-        raise JobError(f"requirements.txt cannot be installed: {result.stdout.strip()[-800:]}")
-    os.environ["PATH"] = f"{environment / 'bin'}{os.pathsep}{os.environ.get('PATH', '')}"
-    return packages
-
-
-def _without_torch(original: Path, copy: Path) -> Path:
-    """A `pip freeze` from a laptop pins another torch. The image's own is built for its CUDA, and stays."""
-    kept = []
-    for line in original.read_text(encoding="utf-8-sig").replace("\\\n", " ").splitlines():
-        if re.match(r"\s*torch(vision)?(?![\w.-])", line, re.IGNORECASE):
-            print(f"Passing over '{line.strip()}' in requirements.txt: torch stays as it is.", flush=True)
-        else:
-            # pip looks for included files and folders of wheels beside the copy.
-            included = re.match(
-                r"\s*(-[rcf]|--requirement|--constraint|--find-links)[\s=]*(?![\s=]|\w+://)(\S+)", line
-            )
-            kept.append(
-                f"{included[1]} {shlex.quote(str(Path(included[2]).absolute()))}" if included else line
-            )
-    copy.write_text("\n".join(kept), encoding="utf-8")
-    return copy
 
 
 def _prefer(packages: Path) -> None:

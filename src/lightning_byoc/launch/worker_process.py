@@ -1,15 +1,18 @@
 """One child process of a supervisor, seen from both sides: it returns a value or a named failure."""
 
+import atexit
 import faulthandler
 import gc
+import io
 import multiprocessing
 import os
 import re
 import signal
+import site
 import sys
 import tempfile
 import threading
-import traceback
+import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,12 +20,16 @@ from multiprocessing import forkserver, resource_tracker
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
-from lightning_byoc.contract.failure import Failure, JobError
+from lightning_byoc.sagemaker.failure import Failure, JobError, print_traceback
 
 _STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT}
 _SIGNAL_HINTS = {signal.SIGKILL: ", which usually means that it ran out of memory"}
 # Where a rank waits for the others; DDP waits for gradients at the end of the backward pass.
 _WAITING = re.compile(r"torch/(distributed/|nn/parallel/|autograd/graph\.py)")
+# How long exit handlers and threads get, such as a tracker's upload. After a stop, they get less.
+_EXIT_SECONDS, _EXIT_SECONDS_AFTER_STOP = 120, 5
+# Names the folder that requirements.txt was installed into.
+SITE_VARIABLE = "BYOC_SITE_DIR"
 
 # macOS cannot fork safely once its system frameworks are loaded.
 _CONTEXT: Any = multiprocessing.get_context("spawn" if sys.platform == "darwin" else "forkserver")
@@ -48,13 +55,14 @@ class Returned:
     value: Any
 
 
-class Child:
+class WorkerProcess:
     def __init__(
         self, work: Callable[[], Any], variables: Mapping[str, str], host: str, rank: int | None = None
     ) -> None:
         self._host, self._rank = host, rank
         self._result: Returned | Failure | None = None
         self._stack = ""
+        self._returned_at: float | None = None
         self._results, results = _CONTEXT.Pipe(duplex=False)
         self._stacks, stacks = _CONTEXT.Pipe(duplex=False)
         self._process = _CONTEXT.Process(target=_run, args=(work, variables, host, rank, results, stacks))
@@ -75,13 +83,24 @@ class Child:
                 )
         return self._result
 
+    def has_exited(self) -> bool:
+        """Whether a child that returned has also run its exit handlers, or has had enough time for them."""
+        if not isinstance(self._result, Returned):
+            return False
+        self._returned_at = self._returned_at or time.monotonic()
+        seconds = _EXIT_SECONDS if self._result.value else _EXIT_SECONDS_AFTER_STOP
+        if self._process.exitcode is None and time.monotonic() - self._returned_at > seconds:
+            print(f"Warning: a thread or exit handler still ran after {seconds} s, and is ended.", flush=True)
+            self.kill_and_wait()
+        return self._process.exitcode is not None
+
     def wait(self) -> Returned | Failure:
         while (result := self.result()) is None:
             wait([self._results, self._process.sentinel])
         return result
 
     def stuck(self, cause: str) -> Failure:
-        """Name this child with its stack. A rank that only waits for the others is an echo."""
+        """Name this child with its stack. A rank that only waits for the others is not the cause."""
         with suppress(ProcessLookupError):
             os.kill(self._process.pid, signal.SIGUSR1)
         # The second wait lets it finish writing. A frozen process writes nothing.
@@ -89,12 +108,22 @@ class Child:
             wait([self._process.sentinel], timeout=0.1)
         stack = self._read_stack()
         waiting = bool(_WAITING.search(stack.partition("\n")[0]))
-        return Failure(self._host, cause, self._rank, stack, echo=waiting)
+        return Failure(self._host, cause, self._rank, stack, is_secondary=waiting)
 
     def kill(self) -> None:
         """End the child together with its loader workers."""
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self._process.pid, signal.SIGKILL)
+
+    def kill_and_wait(self) -> None:
+        """Until it is gone, it holds its GPU's memory, and perhaps the port of the rendezvous."""
+        self._process.kill()
+        self.kill()
+        self._process.join(_EXIT_SECONDS_AFTER_STOP)
+        # So do its loader workers, and large ones are slow to go. The pipe ends with the last of them.
+        with suppress(EOFError, OSError):
+            while self._results.poll(_EXIT_SECONDS_AFTER_STOP):
+                self._results.recv_bytes()
 
     def _read_stack(self) -> str:
         with suppress(BlockingIOError):
@@ -128,22 +157,37 @@ def _run(
     faulthandler.enable(stacks.fileno())
     faulthandler.register(signal.SIGUSR1, stacks.fileno())
     os.environ.update(variables)
+    if SITE_VARIABLE in variables:
+        site.addsitedir(variables[SITE_VARIABLE])  # an editable install needs its .pth file read
     tempfile.tempdir = None  # so that TMPDIR is read again
     # Loader workers would otherwise inherit "forkserver", which needs a dataset that pickles.
     multiprocessing.set_start_method("spawn" if sys.platform == "darwin" else "fork", force=True)
     result: Returned | Failure
     try:
         result = Returned(work())
-        gc.collect()  # closes the files that the recipe left open
     except BaseException as error:
         result = Failure.from_exception(error, host, rank)
-        if not (isinstance(error, JobError) or result.echo):
-            traceback.print_exc()
+        # NCCL does not always say whose fault it is, so its details stay in the log.
+        if not (isinstance(error, JobError) or (result.is_secondary and "NCCL" not in result.cause)):
+            print_traceback(error)
     sys.stdout.flush()
     sys.stderr.flush()
     results.send(result)
-    # Staying until killed spares the other ranks a "connection reset" that would hide the cause.
-    threading.Event().wait()
+    if isinstance(result, Failure):
+        # Staying until killed spares the other ranks a "connection reset" that would hide the cause.
+        threading.Event().wait()
+    _shut_down()
+
+
+def _shut_down() -> None:
+    """What Python does at the end of a program, and multiprocessing leaves out in a child."""
+    vars(threading)["_shutdown"]()
+    atexit._run_exitfuncs()
+    for file in gc.get_objects():
+        if issubclass(type(file), io.IOBase):
+            with suppress(OSError, ValueError):  # it is closed already
+                file.flush()
+    gc.collect()
 
 
 def _die_with_supervisor() -> None:

@@ -1,84 +1,140 @@
-"""The workers of one host, one per GPU."""
+"""The workers of one host, one for each GPU."""
 
 import os
 import signal
-import time
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
-from lightning_byoc.contract.failure import Failure
-from lightning_byoc.contract.pulse import Pulse
-from lightning_byoc.launch.child import Child, Returned
-from lightning_byoc.launch.environment import default_variables, own_cores, rank_variables
+from lightning_byoc.heartbeat import STOP_SECONDS, Heartbeat
+from lightning_byoc.launch.coordinator import JobState, Outcome, blame_order
+from lightning_byoc.launch.environment import own_cores
 from lightning_byoc.launch.plan import Plan
-from lightning_byoc.launch.ruling import Outcome, Ruling
+from lightning_byoc.launch.worker_process import Returned, WorkerProcess
+from lightning_byoc.report.recorder import Recorder
+from lightning_byoc.sagemaker.failure import Failure
+from lightning_byoc.sagemaker.log_lines import restart_line, say
+from lightning_byoc.stopwatch import Part
+from lightning_byoc.worker import Work, Worker
 
-# SageMaker kills a container 120 s after SIGTERM; this leaves time to say what went wrong.
-_STOP_SECONDS = 100
 # Workers that have not trained yet have nothing to save, so a long download is cut short.
 _STOP_SETUP_SECONDS = 15
 
 
 class Workers:
-    def __init__(self, plan: Plan, local_address: str) -> None:
-        cluster, self._plan, self._publish = plan.cluster, plan, plan.publish
-        self.pulse = Pulse(plan.processes, plan.settings.stall_timeout)
-        self._stall_timeout = plan.settings.stall_timeout
-        self._stopping_since: float | None = None
+    def __init__(self, plan: Plan, local_address: str, recorder: Recorder) -> None:
+        self.heartbeat = Heartbeat(plan.processes, plan.settings.stall_timeout, recorder.began)
+        self._recorder = recorder
+        recorder.begin(plan.job, self.heartbeat)
+        self.restarts = 0
+        self._plan, self._local_address = plan, local_address
+        self._is_published = self._is_restarting = False
+        self._failed_at: int | None = None
         self._stuck: list[Failure] = []
-        defaults = default_variables(cluster, plan.processes or 1, local_address)
-        self._children = [
-            Child(
-                partial(_work, plan, self.pulse, local_rank, local_address),
-                defaults | rank_variables(cluster, plan.processes, local_rank),
-                cluster.current_host,
-                cluster.node_rank * plan.processes + local_rank if cluster.trains else None,
-            )
-            for local_rank in range(plan.processes)
-        ]
+        self._processes: list[WorkerProcess] = []
+        self._starts: list[tuple[Work, int, int]] = []
 
-    def poll(self, ruling: Ruling) -> tuple[Outcome | None, Failure | None]:
-        """Follow the ruling, and say how the workers ended or why they cannot."""
-        results = [child.result() for child in self._children]
-        outcomes = [result.value for result in results if isinstance(result, Returned)]
-        if len(outcomes) == len(results):
-            if "stopped" in outcomes:
-                return "stopped", None
-            if self._publish:
-                self._publish[0].replace(self._publish[1])
-                self._publish = None
-            return "finished", None
-        if ruling.stopping and not self._plan.saves:
+    def start(self, work: Work, rank: int, local_rank: int) -> None:
+        self._starts.append((work, rank, local_rank))
+        self._processes.append(self._fork(work, rank, local_rank))
+
+    def poll(self, state: JobState) -> tuple[Outcome | None, Failure | None]:
+        """Follow the job's state, and say how the workers ended or why they cannot go on."""
+        # A helper goes on working while the training hosts stop, and waits when they are stuck.
+        if state.stopping and not self._plan.is_helper:
+            self.heartbeat.request_stop()
+        if state.restarting:
+            if state.restarts > self.restarts:
+                self._end_for_restart(state.restarting, state.restarts)
+            return None, None
+        if self._is_restarting:
+            self._is_restarting = False
+            self._processes = [self._fork(*start) for start in self._starts]
+        results = [process.result() for process in self._processes]
+        if all(isinstance(result, Returned) for result in results):
+            return self._finish(stopped=Returned(False) in results), None
+        if state.stopping and not self._plan.needs_graceful_stop:
             return "stopped", None
-        # A data host goes on serving while the trainers stop, and waits when they are stuck.
-        if ruling.stopping and not self._plan.feeds:
-            self.pulse.request_stop()
-            self._stopping_since = self._stopping_since or time.monotonic()
-            waited = time.monotonic() - self._stopping_since
-            if waited > _STOP_SETUP_SECONDS and not self.pulse.training_began:
-                return "stopped", None
-            if waited > _STOP_SECONDS:
-                self._name_stuck(f"the worker did not stop within {_STOP_SECONDS} s of SIGTERM.")
-        if ruling.stalled and not self._plan.feeds:
-            self._name_stuck(
-                f"the worker is stuck: no progress for {self._stall_timeout:g} s (stall-timeout)."
-            )
-        failures = [result for result in results if isinstance(result, Failure)] + self._stuck
-        return None, min(failures, key=lambda failure: failure.echo, default=None)
+        if self.heartbeat.stopping_seconds > _STOP_SETUP_SECONDS and not self.heartbeat.training_began:
+            return "stopped", None
+        if self.heartbeat.stopping_seconds > STOP_SECONDS:
+            self._name_stuck(f"the worker did not stop within {STOP_SECONDS} s of SIGTERM.")
+            return None, replace(min(self._stuck, key=blame_order), step=None) if self._stuck else None
+        if state.stalled and not self._plan.is_helper:
+            self._name_stuck(self._stall_cause())
+        failures = [self._with_step(it, rank) for rank, it in enumerate(results) if isinstance(it, Failure)]
+        failure = min(failures + self._stuck, key=blame_order, default=None)
+        return None, failure if self._plan.settings.task == "fit" else failure and replace(failure, step=None)
 
     def kill(self) -> None:
-        for child in self._children:
-            child.kill()
+        for process in self._processes:
+            process.kill()
+
+    def _fork(self, work: Work, rank: int, local_rank: int) -> WorkerProcess:
+        plan, cluster = self._plan, self._plan.job.cluster
+        worker = Worker(plan.job, plan.settings, self.heartbeat, bool(plan.gpus), self._failed_at)
+        cores = own_cores(cluster, plan.processes, rank, self._local_address) if plan.pins_cores else []
+        ranks = {"RANK": str(rank), "LOCAL_RANK": str(local_rank), "TORCHELASTIC_USE_AGENT_STORE": "False"}
+        return WorkerProcess(
+            partial(_run, work, worker, local_rank, cores),
+            os.environ | ranks,
+            cluster.current_host,
+            rank if cluster.trains else None,
+        )
+
+    def _end_for_restart(self, cause: Failure, number: int) -> None:
+        reason = str(cause).partition("\n")[0]
+        say(restart_line(number, self._plan.settings.worker_restarts, cause.step or 0, reason))
+        self.kill()
+        for process in self._processes:
+            process.kill_and_wait()
+        self.restarts, self._failed_at, self._is_restarting, self._stuck = number, cause.step, True, []
+        self._is_published = False
+        self.heartbeat.begin_setup(everywhere=True)
+        self._recorder.workers_restart(reason, cause.step or 0)
+        self.heartbeat.steps[:], self.heartbeat.first_step.value = [0] * self._plan.processes, -1
+        for stopwatch in self.heartbeat.stopwatches:
+            stopwatch.switch(Part.START_UP)
+        if self._plan.reset:
+            self._plan.reset()
+
+    def _finish(self, stopped: bool) -> Outcome | None:
+        self.heartbeat.begin_setup(everywhere=True)
+        exited = [process.has_exited() for process in self._processes]
+        if not all(exited):
+            return None
+        if self._plan.publish and not self._is_published:
+            self._is_published = True
+            self._plan.publish()
+        return "stopped" if stopped else "finished"
+
+    def _stall_cause(self) -> str:
+        if self._plan.gpus and not self.heartbeat.training_began:
+            return (
+                "the worker is stuck before its first step. If its stack is in NCCL, the GPUs cannot connect."
+            )
+        return (
+            f"the worker is stuck: no progress for {self._plan.settings.stall_timeout:g} s (stall-timeout)."
+        )
 
     def _name_stuck(self, cause: str) -> None:
-        self._stuck = self._stuck or [child.stuck(cause) for child in self._children if not child.result()]
+        if not self._stuck:
+            stuck = [
+                self._with_step(it.stuck(cause), rank)
+                for rank, it in enumerate(self._processes)
+                if not it.result()
+            ]
+            # NCCL's calls return at once, so a stack does not show which rank waits. The steps decide.
+            self._stuck = [replace(it, is_secondary=True) for it in stuck] if self._plan.gpus else stuck
+
+    def _with_step(self, failure: Failure, local_rank: int) -> Failure:
+        return replace(failure, step=self.heartbeat.steps[local_rank])
 
 
-def _work(plan: Plan, pulse: Pulse, local_rank: int, local_address: str) -> Outcome:
-    if plan.pins_cores and (cores := own_cores(plan.cluster, plan.processes, local_rank, local_address)):
+def _run(work: Work, worker: Worker, local_rank: int, cores: list[int]) -> bool:
+    if cores:
         with suppress(OSError):  # a sandbox may refuse
             os.sched_setaffinity(0, cores)
-    pulse.local_rank = local_rank
-    signal.signal(signal.SIGTERM, lambda *_: pulse.request_stop())
-    assert plan.work
-    return plan.work(pulse)
+    worker.heartbeat.local_rank = local_rank
+    signal.signal(signal.SIGTERM, lambda *_: worker.heartbeat.request_stop())
+    return work(worker)

@@ -1,0 +1,202 @@
+"""This process among the others: its rank, the world size and the process groups."""
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from datetime import timedelta
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.distributed import HashStore, PrefixStore, Store, TCPStore  # type: ignore[attr-defined]
+from tqdm import tqdm
+
+from lightning_byoc.sagemaker.addresses import listen
+from lightning_byoc.sagemaker.cluster import Cluster
+from lightning_byoc.sagemaker.log_lines import harmless
+from lightning_byoc.stopwatch import Part, Stopwatch
+from lightning_byoc.worker import Worker
+
+T = TypeVar("T")
+
+# The supervisors name a lost or stuck rank. A collective that gave up first would blame the wrong one.
+NO_TIMEOUT = timedelta(days=20)
+_CONNECT_SECONDS, _ARRIVAL_SECONDS = 600, 3
+
+
+@contextmanager
+def sched_batch() -> Iterator[None]:
+    """Threads that start within this do not push a running thread off its core when they wake.
+
+    gloo's socket thread would do that to the holder of a lock, and then spin on that lock for
+    milliseconds. Where every core is busy, that made up most of a small model's step.
+    """
+    with ExitStack() as stack:
+        # Only Linux has this policy, and a sandbox may refuse it.
+        with suppress(AttributeError, OSError):
+            usual = os.sched_getscheduler(0), os.sched_getparam(0)
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            stack.callback(os.sched_setscheduler, 0, *usual)
+        yield
+
+
+@contextmanager
+def outside_a_job() -> Iterator[None]:
+    """For work that one rank does alone: a collective must fail at once rather than wait for the others."""
+    world, dist.GroupMember.WORLD = dist.GroupMember.WORLD, None
+    try:
+        yield
+    finally:
+        dist.GroupMember.WORLD = world
+
+
+def broadcast_buffers(module: torch.nn.Module, source: int, group: Any = None) -> None:
+    """NCCL takes only contiguous tensors, and a buffer may be a transposed view."""
+    for buffer in module.buffers():
+        dist.broadcast(packed := buffer.contiguous(), source, group)
+        if packed is not buffer:
+            buffer.copy_(packed)
+
+
+def open_store(cluster: Cluster, hosting: bool) -> Store:
+    """The key-value store at MASTER_ADDR, through which the ranks find each other. Rank 0 hosts it."""
+    address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    # Left to itself, torch would listen on every interface. In 2.7.1, its libuv server takes no socket.
+    listener = listen(replace(cluster, port=port), address).detach() if hosting else None
+    options: dict[str, Any] = {"wait_for_workers": False, "master_listen_fd": listener, "use_libuv": False}
+    store = TCPStore(address, port, None, hosting, NO_TIMEOUT, **options)
+    # Whoever does not know the job cannot name its keys.
+    return PrefixStore(cluster.job_id, store)
+
+
+class DistContext:
+    """Its collectives go through gloo, so they never wait for a GPU. Every rank must call them."""
+
+    store: Store
+
+    def __init__(self, cluster: Cluster, stopwatch: Stopwatch) -> None:
+        self.cluster, self.stopwatch = cluster, stopwatch
+        # train.py sets these four.
+        self.rank, self.world = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        self.local_rank, self.per_host = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
+        # A gloo group of every rank. None stands for the default group.
+        self.group: Any = None
+        # How many neighbouring ranks hold one replica of the model, and so work on the same batch.
+        self.model_parallel_size = 1
+        # Whether each of those ranks computes the step's result. In a pipeline, only the last one does.
+        self.repeats_steps = False
+        # Whether steps hold collectives, so that every rank must run the same number of them.
+        self.lockstep = False
+
+    def init_process_group(self, worker: Worker) -> None:
+        on_gpus = worker.on_gpus
+        # One process needs no port, but its code may still call torch.distributed.
+        alone = self.world == 1 and len(self.cluster.hosts) == 1
+        self.store = HashStore() if alone else open_store(self.cluster, hosting=self.rank == 0)
+        join = partial(
+            dist.init_process_group,
+            timeout=NO_TIMEOUT,
+            world_size=self.world,
+            rank=self.rank,
+            store=self.store,
+        )
+        if on_gpus:
+            torch.cuda.set_device(self.local_rank)
+            join("nccl")
+        with sched_batch():
+            if on_gpus:
+                self.group = dist.new_group(backend="gloo", timeout=NO_TIMEOUT)
+            else:
+                join("gloo")
+        if on_gpus and self.world > 1:
+            # NCCL connects at its first collective. A hang there must not get the hours that set-up gets.
+            worker.heartbeat.expect_within(_CONNECT_SECONDS)
+            dist.all_reduce(torch.ones(1, device="cuda"))
+            torch.cuda.synchronize()
+            worker.heartbeat.begin_setup()
+
+    @property
+    def model_parallel_rank(self) -> int:
+        return self.rank % self.model_parallel_size
+
+    @property
+    def replica(self) -> int:
+        return self.rank // self.model_parallel_size
+
+    @property
+    def replicas(self) -> int:
+        return self.world // self.model_parallel_size
+
+    def host_of(self, rank: int) -> str:
+        return self.cluster.training_hosts[rank // self.per_host]
+
+    def waiting(self, collective: Callable[..., T], *arguments: Any) -> T:
+        """Run it, and count its time as waiting for other ranks."""
+        began, result = time.monotonic(), collective(*arguments)
+        self.stopwatch.waited(Part.OTHER_RANKS, time.monotonic() - began)
+        return result
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, in rank order."""
+        values = [value] * self.world
+        if self.world > 1:
+            self.waiting(dist.all_gather_object, values, value, self.group)
+        return values
+
+    def broadcast(self, value: T, source: int) -> T:
+        box = [value]
+        if self.world > 1:
+            self.waiting(dist.broadcast_object_list, box, source, self.group)
+        return box[0]
+
+    def barrier(self) -> None:
+        if self.world > 1:
+            self.waiting(dist.barrier, self.group)
+
+    def all_arrive(self, name: str) -> bool:
+        """Whether every rank calls this soon. Unlike a collective, it does no harm if some never do."""
+        deadline = time.monotonic() + _ARRIVAL_SECONDS
+        self.store.add(name, 1)
+        while not (is_complete := self.store.add(name, 0) == self.world) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        # The first verdict counts, so a rank that comes late cannot disagree with one that gave up.
+        return bool(self.store.compare_set(f"{name}/verdict", "", str(is_complete)) == b"True")
+
+    def gather_on_first(self, value: T) -> list[T]:
+        """Every rank's value on rank 0, and nothing elsewhere."""
+        values = [value] * self.world if self.rank == 0 else []
+        if self.world > 1:
+            dist.gather_object(value, values or None, 0, self.group)
+        return values
+
+    def scatter(self, values: list[T]) -> T:
+        """Each rank gets its own of rank 0's values."""
+        box: list[Any] = values[:1] or [None]
+        if self.world > 1:
+            dist.scatter_object_list(box, values or None, 0, self.group)
+        own: T = box[0]
+        return own
+
+    def all_reduce_max(self, *numbers: float) -> list[float]:
+        """Each number's maximum over the ranks. This is cheap enough for the training loop."""
+        return self._all_reduce(numbers, dist.ReduceOp.MAX)
+
+    def all_reduce_sum(self, *numbers: float) -> list[float]:
+        return self._all_reduce(numbers, dist.ReduceOp.SUM)
+
+    def _all_reduce(self, numbers: tuple[float, ...], operation: Any) -> list[float]:
+        if self.world == 1:
+            return list(numbers)
+        self.waiting(
+            dist.all_reduce, tensor := torch.tensor(numbers, dtype=torch.float64), operation, self.group
+        )
+        return tensor.tolist()
+
+    def print(self, line: str, is_trusted: bool = False) -> None:
+        """Print once for the whole job, above any progress bar. Only a trusted line can give a metric."""
+        if self.rank == 0:
+            with tqdm.external_write_mode(nolock=True):
+                print(line if is_trusted else harmless(line), flush=True)

@@ -1,0 +1,124 @@
+"""What hosts tell the first host, and how it decides for the whole job."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from lightning_byoc.report.record import HostUsage
+from lightning_byoc.sagemaker.failure import Failure
+
+Outcome = Literal["finished", "stopped", "failed"]
+
+# How long a broken collective waits for the report of whatever broke it.
+SECONDARY_SECONDS = 3
+
+
+@dataclass(frozen=True)
+class HostStatus:
+    host: str
+    job_id: str
+    ready: bool = False
+    # Its processes and GPUs, if they form one process group with other hosts'.
+    ranks: tuple[int, int] | None = None
+    # A helper host never finishes by itself.
+    is_helper: bool = False
+    stopping: bool = False
+    stalled: bool = False
+    outcome: Outcome | None = None
+    failure: Failure | None = None
+    # How often this host has ended its workers for a restart.
+    restarts: int = 0
+    usage: HostUsage | None = None
+
+
+@dataclass(frozen=True)
+class JobState:
+    started: bool = False
+    # How often the workers have been told to restart, and why they are now. Once every host has ended
+    # its workers, `restarting` is None again, and the new ones start.
+    restarts: int = 0
+    restarting: Failure | None = None
+    stopping: bool = False
+    stalled: bool = False
+    outcome: Outcome | None = None
+    failure: Failure | None = None
+    # Every host's, once there is an outcome.
+    usage: tuple[HostUsage, ...] = ()
+
+    @classmethod
+    def failed(cls, failure: Failure) -> "JobState":
+        return cls(outcome="failed", failure=failure)
+
+
+class Coordinator:
+    def __init__(self, hosts: tuple[str, ...]) -> None:
+        self._hosts = hosts
+        self._first_secondary_at: float | None = None
+        self._healed: list[Failure] = []
+        self.state = JobState()
+
+    def decide(self, statuses: Mapping[str, HostStatus], all_responsive: bool, restarts: int = 0) -> JobState:
+        """`restarts` is how many are allowed."""
+        if self.state.outcome is None:
+            state = self._decide(list(statuses.values()), all_responsive, restarts)
+            usage = tuple(it.usage for _, it in sorted(statuses.items()) if it.usage and state.outcome)
+            self.state = replace(state, restarts=len(self._healed), usage=usage)
+        return self.state
+
+    def _decide(self, statuses: list[HostStatus], all_responsive: bool, restarts: int) -> JobState:
+        stopping = self.state.stopping or any(status.stopping for status in statuses)
+        if any(status.restarts < len(self._healed) for status in statuses):
+            # What the old workers still report no longer counts, but a lost host does.
+            lost = [it.failure for it in statuses if it.failure and it.failure.step is None]
+            return JobState.failed(lost[0]) if lost else replace(self.state, stopping=stopping)
+        if failure := self._root_cause(statuses, all_responsive):
+            if original := next(filter(failure.repeats, self._healed), None):
+                return JobState.failed(original)
+            if failure.step is None or len(self._healed) >= restarts:
+                return JobState.failed(failure)
+            self._healed.append(failure)
+            self._first_secondary_at = None
+            return JobState(started=True, stopping=stopping, restarting=failure)
+        if stopping and not self.state.started:
+            return JobState(stopping=True, outcome="stopped")
+        if len(statuses) < len(self._hosts) or not all(status.ready for status in statuses):
+            return JobState()
+        if failure := _unequal({status.host: status.ranks for status in statuses if status.ranks}):
+            return JobState.failed(failure)
+        working = [status for status in statuses if status.outcome is None]
+        if all(status.is_helper for status in working):
+            finished = all(status.outcome == "finished" for status in statuses if not status.is_helper)
+            return JobState(started=True, outcome="finished" if finished else "stopped")
+        # One rank that still makes progress explains why the others wait.
+        stalled = all(status.stalled for status in working)
+        return JobState(started=True, stopping=stopping, stalled=stalled)
+
+    def _root_cause(self, statuses: list[HostStatus], all_responsive: bool) -> Failure | None:
+        failures = sorted((status.failure for status in statuses if status.failure), key=blame_order)
+        if not failures:
+            return None
+        if failures[0].is_secondary:
+            self._first_secondary_at = self._first_secondary_at or time.monotonic()
+            if time.monotonic() - self._first_secondary_at < SECONDARY_SECONDS or not all_responsive:
+                return None
+        return failures[0]
+
+
+def blame_order(failure: Failure) -> tuple[bool, bool, int]:
+    """A lost host comes before its workers' errors. If all ranks wait, the one behind is stuck."""
+    return failure.is_secondary, failure.step is not None, failure.step or 0
+
+
+def _unequal(shapes: Mapping[str, tuple[int, int]]) -> Failure | None:
+    described = [
+        (host, "{} process(es) and {} GPU(s)".format(*shape)) for host, shape in sorted(shapes.items())
+    ]
+    for host, shape in described:
+        if shape != described[0][1]:
+            return Failure(
+                host,
+                f"has {shape}, but {described[0][0]} has {described[0][1]}. Training hosts need the same "
+                "number of GPUs. data-group names an instance group that only prepares batches.",
+            )
+    return None

@@ -1,0 +1,22 @@
+"""What a supervisor hands to each worker process that it starts."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from lightning_byoc.heartbeat import Heartbeat
+from lightning_byoc.sagemaker.job import Job
+from lightning_byoc.sagemaker.settings import Settings
+
+
+@dataclass(frozen=True)
+class Worker:
+    job: Job
+    settings: Settings
+    heartbeat: Heartbeat
+    on_gpus: bool = False
+    # After a restart of the workers, the step that the failed ones had reached.
+    failed_at: int | None = None
+
+
+# A worker's whole task. It returns whether it finished, rather than being stopped.
+Work = Callable[[Worker], bool]

@@ -1,0 +1,116 @@
+"""train.py is the code that runs, wherever it comes from, and a fork can delete what it does not need."""
+
+import json
+import shutil
+import sys
+
+import pytest
+
+from support import PROBE, REPOSITORY, free_port, run
+from support.jobs import assert_close
+
+pytestmark = pytest.mark.slow
+TRAIN_PY = (REPOSITORY / "train.py").read_text()
+# All the code of release 0.1.0's train.py.
+RELEASED = """
+import sys
+if __name__ == "__main__":
+    from lightning_byoc.cli import main
+    print("The released file runs.", flush=True)
+    main(sys.argv[1:])
+"""
+SHORT = {"recipe": PROBE, "epochs": 1}
+
+
+def edited(old, new):
+    assert TRAIN_PY.count(old) == 1
+    return TRAIN_PY.replace(old, new)
+
+
+@pytest.fixture
+def with_entry_point(job, tmp_path):
+    def make(code, hosts=2):
+        (tmp_path / "code").mkdir()
+        (tmp_path / "code/entry.py").write_text(code)
+        sdk = {"sagemaker_program": '"entry.py"', "sagemaker_submit_directory": tmp_path / "code"}
+        return job(SHORT | sdk, hosts)
+
+    return make
+
+
+def test_the_package_runs_the_same_file():
+    assert (REPOSITORY / "src/lightning_byoc/train.py").samefile(REPOSITORY / "train.py")
+
+
+def test_an_edit_to_the_trainer_takes_effect_in_an_entry_point(job, with_entry_point):
+    code = edited(
+        "        devices=ranks.per_host,\n", "        devices=ranks.per_host, limit_train_batches=2,\n"
+    )
+    done = with_entry_point(code).succeed()
+    assert done.config["step"] == 2
+    assert_close(done, job(SHORT | {"trainer.limit-train-batches": 2}, 2).succeed())
+
+
+def test_master_addr_and_port_drive_the_rendezvous(with_entry_point):
+    port = free_port()
+    code = edited("= cluster.master_address", '= "127.0.0.77"').replace("= str(cluster.port)", f'= "{port}"')
+    shows = "    print('store at', (it := ranks.store.underlying_store).host, it.port, flush=True)\n"
+    done = with_entry_point(
+        code.replace("    if worker.on_gpus:\n", shows + "    if worker.on_gpus:\n")
+    ).succeed()
+    assert done.log.count(f"store at 127.0.0.77 {port}") == 2
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ("import signal\n", "import signal as\n", "SyntaxError"),
+        ('"NCCL_DEBUG": "WARN"', '"NCCL_DEBUG": WARN', "NameError: name 'WARN' is not defined"),
+        ("devices=ranks.per_host", "devices=3", "devices=3, but the job runs on 2 host(s) x 1 process(es)"),
+    ],
+)
+def test_a_mistaken_edit_is_the_failure_reason(with_entry_point, old, new, words):
+    assert words in with_entry_point(edited(old, new)).fail()
+
+
+def test_the_released_train_py_still_works(with_entry_point):
+    done = with_entry_point(RELEASED).succeed()
+    assert done.config["finished"] and done.log.count("The released file runs.") == 2
+
+
+def fork_without(tmp_path, *folders):
+    shutil.copytree(REPOSITORY / "src", tmp_path / "fork/src", symlinks=True)
+    shutil.copy(REPOSITORY / "train.py", tmp_path / "fork")
+    for folder in folders:
+        shutil.rmtree(tmp_path / "fork/src/lightning_byoc" / folder)
+    return {"PYTHONPATH": f"{tmp_path / 'fork/src'}:{REPOSITORY / 'tests/support/offline'}"}
+
+
+def test_a_fork_without_the_optional_packages_trains_and_names_what_is_gone(job, tmp_path):
+    fork = fork_without(tmp_path, "extensions", "serving", "client")
+    assert_close(
+        job(SHORT, 2, variables=fork, cold=True).succeed(), job(SHORT | {"batch-size": 16}).succeed()
+    )
+    for asked, hosts, words in [
+        ({"strategy": "fsdp"}, 1, "This installation has ddp. Every strategy but ddp needs its folder"),
+        ({"data-group": "data"}, ["data", "gpu"], "data-group needs its folder in lightning_byoc/extensions"),
+    ]:
+        assert words in job(SHORT | asked, hosts, variables=fork, cold=True).fail()
+    for command, package in [("serve", "serving"), ("rehearse", "client")]:
+        refused = run(sys.executable, "-m", "lightning_byoc", command, variables=fork, status=1)
+        assert refused.stderr.startswith(f"byoc {command} needs lightning_byoc.{package}, which was removed")
+
+
+EXTENSIONS = ["fsdp", "pipeline", "tensor_parallel", "data_hosts"]
+
+
+@pytest.mark.parametrize("deleted", EXTENSIONS)
+def test_each_extension_can_be_deleted_alone(tmp_path, deleted):
+    program = (
+        "import json, lightning_byoc.extension as it;"
+        "print(json.dumps([type(found).__module__.split('.')[-1] for found in it.installed()]))"
+    )
+    left = run(
+        sys.executable, "-c", program, variables=fork_without(tmp_path, f"extensions/{deleted}")
+    ).stdout
+    assert set(json.loads(left)) == set(EXTENSIONS) - {deleted}
