@@ -3,10 +3,10 @@
 from os import PathLike
 from typing import TYPE_CHECKING, Any
 
-from lightning_byoc.contract.cluster import find_root, read_cluster
-from lightning_byoc.contract.groups import ClusterFacts, facts_of
-from lightning_byoc.contract.job import read_job
-from lightning_byoc.contract.log_lines import OBJECTIVE, metric_definitions
+from lightning_byoc.sagemaker.cluster import find_root, parse_cluster, read_config
+from lightning_byoc.sagemaker.groups import ClusterFacts, facts_of
+from lightning_byoc.sagemaker.job import read_job
+from lightning_byoc.sagemaker.log_lines import OBJECTIVE, metric_definitions
 
 if TYPE_CHECKING:
     from lightning import LightningModule
@@ -17,7 +17,7 @@ __all__ = ["OBJECTIVE", "ClusterFacts", "describe_cluster", "load_model", "metri
 def describe_cluster() -> ClusterFacts:
     """What `task=describe` prints. Outside a job, this machine is the only host."""
     root = find_root()
-    cluster = read_cluster(root)
+    cluster = parse_cluster(read_config(root, "resourceconfig.json"))
     return facts_of(read_job(root, cluster, {}, {}).cluster if root else cluster)
 
 
@@ -28,6 +28,6 @@ def load_model(path: str | PathLike[str], **arguments: Any) -> "LightningModule"
     carries that recipe's code, and loading runs it, so load only models that you trust.
     """
     # Imported here so that importing the package does not wait for Lightning.
-    from lightning_byoc.training.trained import load
+    from lightning_byoc.inference.load import load
 
     return load(path, arguments)

@@ -7,6 +7,7 @@ import pytest
 from support import PROBE
 from support.jobs import assert_close
 
+pytestmark = pytest.mark.slow
 SHORT = {"recipe": PROBE, "epochs": 2, "samples": 32}
 
 

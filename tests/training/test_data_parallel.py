@@ -8,10 +8,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lightning_byoc.data.schedule import Schedule
 from lightning_byoc.data.seeds import drop_spare_normal, seed_all, seeded
+from lightning_byoc.data.shard_plan import ShardPlan
 from support import PROBE
-from support.jobs import assert_close, listing
+from support.jobs import assert_close, assert_same_result, case, fault, listing
 
 
 def samples_of(job, split, epoch=None):
@@ -113,7 +113,7 @@ def test_replicated_data_that_differs_between_hosts_is_refused(job, tmp_path):
     st.integers(1, 2),
 )
 def test_a_schedule_hands_out_every_position_once(sizes, ranks_per_shard, batch_size, smallest):
-    schedule = Schedule(tuple(sizes), ranks_per_shard, batch_size, smallest_batch=min(smallest, batch_size))
+    schedule = ShardPlan(tuple(sizes), ranks_per_shard, batch_size, smallest_batch=min(smallest, batch_size))
     taken = [[] for _ in sizes]
     for step in range(schedule.steps_from(0)):
         position = step * schedule.stride
@@ -123,3 +123,40 @@ def test_a_schedule_hands_out_every_position_once(sizes, ranks_per_shard, batch_
             assert len(span) <= batch_size
             taken[rank // ranks_per_shard] += span
     assert taken == [list(range(size)) for size in sizes]
+
+
+@pytest.mark.parametrize("batch_size", [4, 11])
+def test_all_gather_takes_uneven_ranks(job, batch_size):
+    assert job(case("Gallery", epochs=1, batch_size=batch_size), 2).succeed().metrics[0]["gallery"] == 23
+
+
+def test_a_sampler_whose_length_varies_gives_every_sample_once_in_each_epoch(job):
+    hyperparameters = case("Plain", "PackedData", epochs=4, checkpoint_every_steps=1)
+    done = job(hyperparameters, 2).succeed()
+    assert sorted((epoch, sample) for epoch, _, _, sample in done.seen("train")) == [
+        (epoch, sample) for epoch in range(4) for sample in range(50)
+    ]
+    assert all("val_loss" in row for row in done.metrics[:-1])
+    stopped = job(hyperparameters, 2, variables=fault("die", step=13)).interrupt()
+    assert_same_result(stopped.restarted(job).succeed(), done)
+
+
+def test_a_host_that_lacks_a_class_folder_is_named(job, tmp_path):
+    for file in ("0/ant/1.txt", "0/bee/2.txt", "1/bee/3.txt"):
+        (tmp_path / file).parent.mkdir(parents=True)
+        (tmp_path / file).write_text("1")
+    reason = job(case("Plain", "ClassFolders"), 2, {"train": [tmp_path / "0", tmp_path / "1"]}).fail()
+    assert "127.0.0.2 has no train samples of the class 'ant'" in reason
+
+
+def test_max_steps_alone_is_not_capped_by_the_default_epochs(job):
+    assert job({"recipe": PROBE, "max-steps": 50}).succeed().config["step"] == 50
+
+
+@pytest.mark.parametrize("sharded", ["corpus", "eval"])
+def test_a_channel_is_sharded_because_the_job_says_so_whatever_its_name(job, tmp_path, sharded):
+    channels = {name: listing(tmp_path / name, range(20))[0] for name in ("corpus", "eval")}
+    channels[sharded] = listing(tmp_path / "shards", range(10), range(10, 20))
+    done = job(case("Plain", "OddlyNamedChannels", epochs=1), 2, channels).succeed()
+    for split in ("train", "validation"):
+        assert sorted(sample for *_, sample in done.seen(split)) == list(range(20))

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 import torch
 
+from lightning_byoc.data.seeds import seeded
 from support import PROBE, SAMPLE
-from support.jobs import assert_close, trouble
+from support.jobs import assert_close, fault
 
 pytestmark = pytest.mark.gpu
 ONE_GPU = {"CUDA_VISIBLE_DEVICES": "0"}
@@ -20,7 +21,7 @@ def test_the_autoencoder_learns_with_nccl(job, precision):
 
 def test_a_stopped_job_resumes_with_the_gpus_random_state(job):
     hyperparameters = {"recipe": PROBE, "epochs": 4, "dropout": 0.3}
-    first = job(hyperparameters, variables=ONE_GPU | trouble("stop", step=9), cold=True).interrupt()
+    first = job(hyperparameters, variables=ONE_GPU | fault("stop", step=9), cold=True).interrupt()
     second = first.restarted(job, variables=ONE_GPU, cold=True).succeed()
     for name, weights in job(hyperparameters, variables=ONE_GPU, cold=True).succeed().weights.items():
         np.testing.assert_allclose(second.weights[name], weights, atol=1e-6)
@@ -47,3 +48,33 @@ def test_it_matches_one_eager_process(job, change, gpus):
     cards = {"CUDA_VISIBLE_DEVICES": ",".join(map(str, range(gpus)))}
     one = job(sgd, variables=exact | ONE_GPU, cold=True).succeed()
     assert_close(job(sgd | change, variables=exact | cards, cold=True).succeed(), one)
+
+
+@pytest.mark.parametrize(
+    ("model", "change", "gpus"),
+    [
+        ("Paged", {"strategy": "fsdp", "batch-size": 4}, 2),
+        ("TiedAcrossChildren", {"strategy": "fsdp", "batch-size": 4}, 2),
+        ("TensorParallel", {"strategy": "tensor-parallel"}, 2),
+        ("TransposedBuffer", {"batch-size": 4}, 2),
+        # NCCL's average over one rank would lose the last gradients of this model's head.
+        ("TiedAcrossChildren", {"strategy": "fsdp"}, 1),
+    ],
+)
+def test_a_resumed_large_model_matches_one_gpu(job, model, change, gpus):
+    if torch.cuda.device_count() < gpus:
+        pytest.skip(f"needs {gpus} GPUs")
+    usual = {"recipe": PROBE.with_name("large_models.py"), "model-class": model, "batch-size": 8, "epochs": 2}
+    exact = {"NVIDIA_TF32_OVERRIDE": "0"}
+    cards = exact | {"CUDA_VISIBLE_DEVICES": ",".join(map(str, range(gpus)))}
+    first = job(usual | change | {"epochs": 1}, variables=cards, cold=True).succeed()
+    second = first.restarted(job, hyperparameters=usual | change, variables=cards, cold=True).succeed()
+    assert_close(second, job(usual, variables=exact | ONE_GPU, cold=True).succeed())
+
+
+def test_a_dataset_that_seeds_torch_leaves_the_gpus_generator_alone():
+    torch.rand(1, device="cuda")
+    before = torch.cuda.get_rng_state()
+    with seeded(1):
+        torch.manual_seed(2)
+    assert torch.equal(torch.cuda.get_rng_state(), before)

@@ -3,9 +3,15 @@
 import pytest
 
 from support import RECIPES
-from support.jobs import assert_close, assert_same_result, trouble
+from support.jobs import assert_close, assert_same_result, fault
 
-HABITS = {"recipe": RECIPES / "habits.py", "model-class": "Plain", "data-class": "Data", "epochs": 2}
+pytestmark = pytest.mark.slow
+PATTERNS = {
+    "recipe": RECIPES / "common_patterns.py",
+    "model-class": "Plain",
+    "data-class": "Data",
+    "epochs": 2,
+}
 
 
 @pytest.mark.parametrize(
@@ -20,7 +26,7 @@ HABITS = {"recipe": RECIPES / "habits.py", "model-class": "Plain", "data-class":
 )
 def test_two_ranks_match_one(job, model, change):
     # Of 45 training and 23 validation samples, each leaves a last batch that only one rank gets.
-    common = HABITS | {"model-class": model, "samples": 45}
+    common = PATTERNS | {"model-class": model, "samples": 45}
     two = job(common | {"batch-size": 11} | change, 2).succeed()
     assert_close(two, job(common | {"batch-size": 22}).succeed())
 
@@ -34,8 +40,8 @@ def test_two_ranks_match_one(job, model, change):
     ],
 )
 def test_a_loader_that_draws_random_numbers_resumes_exactly(job, change):
-    hyperparameters = HABITS | change | {"epochs": 6, "dropout": 0.2, "checkpoint-every-steps": 1}
-    first = job(hyperparameters, 2, variables=trouble("die", step=14)).interrupt()
+    hyperparameters = PATTERNS | change | {"epochs": 6, "dropout": 0.2, "checkpoint-every-steps": 1}
+    first = job(hyperparameters, 2, variables=fault("die", step=14)).interrupt()
     reference = job(hyperparameters, 2).succeed()
     assert_same_result(first.restarted(job).succeed(), reference)
     first_epoch = [sample for epoch, _, _, sample in reference.seen("train") if epoch == 0]

@@ -1,6 +1,7 @@
 """Give every hyperparameter to whoever declares it: the container, the recipe's classes or the Trainer."""
 
 import difflib
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,17 +10,23 @@ from typing import Any
 
 from lightning import LightningDataModule, LightningModule, Trainer
 
-from lightning_byoc.contract.distribution import model_parallel_defaults
-from lightning_byoc.contract.failure import JobError
-from lightning_byoc.contract.job import Job
-from lightning_byoc.contract.model_folder import read_config
-from lightning_byoc.contract.scoring import MODEL_CHANNEL, SCORING_TASKS, scored_channel
-from lightning_byoc.contract.settings import SETTING_FIELDS, Settings
-from lightning_byoc.contract.values import as_text, canonical, convert
+from lightning_byoc import extension
+from lightning_byoc.checkpoints.fingerprint import Fingerprint
+from lightning_byoc.checkpoints.model_state import read_exported_state
 from lightning_byoc.data.seeds import seed_all
-from lightning_byoc.training.abilities import check_abilities
-from lightning_byoc.training.recipe import find_classes, import_recipe
-from lightning_byoc.training.signatures import Parameter, parameters_of
+from lightning_byoc.frontends.old_names import alias_old_names
+from lightning_byoc.frontends.recipe_module import find_classes, import_recipe, source_files
+from lightning_byoc.frontends.script_code import ScriptCode
+from lightning_byoc.frontends.signatures import Parameter, parameters_of
+from lightning_byoc.frontends.validate import check_recipe, defines
+from lightning_byoc.sagemaker.changes import RESULT_SETTINGS
+from lightning_byoc.sagemaker.failure import JobError
+from lightning_byoc.sagemaker.job import Job
+from lightning_byoc.sagemaker.model_folder import read_model_config
+from lightning_byoc.sagemaker.scoring import MODEL_CHANNEL, SCORING_TASKS, scored_channel
+from lightning_byoc.sagemaker.secret_values import MASK, masked_hyperparameters
+from lightning_byoc.sagemaker.settings import SETTING_FIELDS, Settings
+from lightning_byoc.sagemaker.values import as_text, canonical, convert
 
 # Trainer arguments that the container sets, with what to use in their place.
 _OWNED = {
@@ -49,17 +56,36 @@ _OWNED = {
 
 
 @dataclass(frozen=True)
-class Binding:
+class ResolvedRecipe:
     settings: Settings
     module: ModuleType
+    source_dir: Path
     model_class: type[LightningModule]
     data_class: type[LightningDataModule]
     # Arguments by their Python names.
     model_arguments: dict[str, Any]
     data_arguments: dict[str, Any]
     trainer_arguments: dict[str, Any]
-    # The text of every key that the user or the recipe's DEFAULTS gave.
-    given: Mapping[str, str]
+
+    @property
+    def given(self) -> Mapping[str, str]:
+        """The text of every key that the user or the recipe's DEFAULTS gave."""
+        return self.settings.given
+
+    @property
+    def shown(self) -> dict[str, str]:
+        """The same, with secrets masked."""
+        return masked_hyperparameters(self.given)
+
+    @property
+    def batch_size(self) -> Any:
+        declared = parameters_of(self.data_class).get("batch-size")
+        return declared and self.data_arguments.get(declared.name, declared.default)
+
+    @property
+    def has_test(self) -> bool:
+        has_loader = any(defines(owner, "test_dataloader") for owner in (self.data_class, self.model_class))
+        return has_loader and defines(self.model_class, "test_step")
 
     def build(self) -> tuple[LightningModule, LightningDataModule]:
         """The same in every process of the job, because the seed comes first."""
@@ -68,12 +94,40 @@ class Binding:
         data.allow_zero_length_dataloader_with_multiple_devices = True
         return model, data
 
+    def source_files(self) -> dict[str, Path]:
+        return source_files(self.settings.recipe, self.module, self.source_dir)
 
-def bind(job: Job) -> Binding:
-    asked, folders, trained = dict(job.hyperparameters), [job.source_dir], {}
+    def fingerprint(self) -> Fingerprint:
+        given: dict[str, Any] = {
+            # However it is spelt, and wherever its folder is.
+            "recipe": re.split(r"[/.]", canonical(self.settings.recipe).removesuffix(".py"))[-1],
+            "model-class": self.model_class.__name__,
+            "data-class": self.data_class.__name__,
+            **{canonical(name): getattr(self.settings, name) for name in RESULT_SETTINGS},
+        }
+        arguments = {
+            "model": self.model_arguments,
+            "data": self.data_arguments,
+            "trainer": self.trainer_arguments,
+        }
+        for prefix, values in arguments.items():
+            given |= {f"{prefix}.{canonical(name)}": value for name, value in values.items()}
+        defaults = {
+            f"{prefix}.{name}": parameter.default
+            for prefix, owner in (("model", self.model_class), ("data", self.data_class))
+            for name, parameter in parameters_of(owner).items()
+            if not parameter.required
+        }
+        return Fingerprint(given, defaults, self.source_files())
+
+
+def resolve_recipe(job: Job) -> ResolvedRecipe:
+    alias_old_names()
+    asked, folders, trained, exact = dict(job.hyperparameters), [job.source_dir], {}, {}
     if Settings.read(asked).task in SCORING_TASKS:
         # A trained model brings its recipe and its arguments, and the job's own hyperparameters win.
-        trained = read_config(job.channels[MODEL_CHANNEL].folder)
+        trained = read_model_config(job.channels[MODEL_CHANNEL].folder)
+        exact = read_exported_state(job.channels[MODEL_CHANNEL].folder, trained)
         code = job.channels[MODEL_CHANNEL].folder / "code"
         folders.insert("recipe" in asked, code)
         if asked.get("recipe", trained["recipe"]) == trained["recipe"]:
@@ -82,45 +136,74 @@ def bind(job: Job) -> Binding:
         # Another seed would give another random_split, whose test part the model has seen.
         asked.setdefault("seed", str(trained.get("seed", 0)))
         asked.setdefault("precision", "64-true" if trained["precision"].startswith("64") else "32-true")
-    module = import_recipe(Settings.read(asked).recipe, folders)
+    is_scripts = "script" in trained and "recipe" not in job.hyperparameters
+    if is_scripts:
+        module, exact = _classes_of_script(job, trained, exact)
+    else:
+        module = import_recipe(Settings.read(asked).recipe, folders)
     defaults = {canonical(key): as_text(value) for key, value in getattr(module, "DEFAULTS", {}).items()}
     for key in defaults.keys() & {"recipe", "task", "data-group"}:
         raise JobError(f"DEFAULTS cannot set '{key}', which is needed before the recipe is imported.")
-    given = defaults | model_parallel_defaults(job) | asked
+    for installed in extension.installed():
+        defaults |= installed.defaults(job)
+    given = defaults | asked
     settings = Settings.read(given)
+    extension.for_strategy(settings)
     model_class, data_class = find_classes(module, settings.model_class, settings.data_class)
     model, data, trainer = parameters_of(model_class), parameters_of(data_class), parameters_of(Trainer)
-    _refuse_unknown(given, {"model": model, "data": data, "trainer": trainer})
+    _refuse_unknown(settings, {"model": model, "data": data, "trainer": trainer})
     if (key := "trainer.val-check-interval") in given:
         # Lightning also takes a time here, which each rank would read off its own clock.
         convert(key, given[key], int | float)
-    binding = Binding(
+
+    def arguments(prefix: str, parameters: Mapping[str, Parameter], key: str) -> dict[str, Any]:
+        declared = _arguments(prefix, parameters, settings, job, trained.get(key, {}), exact.get(key, {}))
+        # A script may also have passed arguments that the class takes as **kwargs.
+        return (exact[key] if is_scripts else {}) | declared
+
+    recipe = ResolvedRecipe(
         settings,
         module,
+        job.source_dir,
         model_class,
         data_class,
-        _arguments("model", model, given, settings, job, trained.get("arguments", {})),
-        _arguments("data", data, given, settings, job, trained.get("data_arguments", {})),
+        arguments("model", model, "arguments"),
+        arguments("data", data, "data_arguments"),
         {
             parameter.name: convert(key, given[key], parameter.type)
             for name, parameter in trainer.items()
             if (key := f"trainer.{name}") in given
         },
-        given,
     )
-    check_abilities(settings, model_class, data_class, _batch_size(binding, data))
-    return binding
+    check_recipe(settings, model_class, data_class)
+    for installed in extension.installed():
+        installed.check_model(settings, model_class, recipe.batch_size)
+    return recipe
 
 
-def _batch_size(binding: Binding, parameters: Mapping[str, Parameter]) -> Any:
-    declared = parameters.get("batch-size")
-    return declared and binding.data_arguments.get(declared.name, declared.default)
+def _classes_of_script(
+    job: Job, trained: Mapping[str, Any], exact: Mapping[str, Any]
+) -> tuple[ModuleType, dict[str, Any]]:
+    """A stand-in for a recipe that holds the classes of a script's model, and their arguments."""
+    code, module = ScriptCode(job.source_dir, trained["script"]), ModuleType(trained["recipe"])
+    module.__file__ = str(job.source_dir / trained["recipe"])
+    for key in ("model_class", "data_class"):
+        setattr(module, trained[key], code.find(trained["script"][key]))
+    given = {key.rpartition(".")[2].replace("-", "_") for key in job.hyperparameters}
+    return module, {key: code.build_arguments(exact[key], given) for key in ("arguments", "data_arguments")}
 
 
-def _refuse_unknown(given: Mapping[str, str], owners: Mapping[str, Mapping[str, Parameter]]) -> None:
-    known = {*SETTING_FIELDS, *owners["model"], *owners["data"]}
+def container_values(settings: Settings) -> dict[str, Any]:
+    values = {key: getattr(settings, name) for key, name in SETTING_FIELDS.items()}
+    for installed in extension.installed():
+        values |= installed.hyperparameters(settings)
+    return values
+
+
+def _refuse_unknown(settings: Settings, owners: Mapping[str, Mapping[str, Parameter]]) -> None:
+    known = {*container_values(settings), *owners["model"], *owners["data"]}
     known |= {f"{prefix}.{name}" for prefix, parameters in owners.items() for name in parameters}
-    for key in given:
+    for key in settings.given:
         name = key.removeprefix("trainer.")
         if name in _OWNED and (key != name or key not in known):
             advice = f" Use {_OWNED[name]} instead." if _OWNED[name] else ""
@@ -140,23 +223,29 @@ def _refuse_unknown(given: Mapping[str, str], owners: Mapping[str, Mapping[str, 
 def _arguments(
     prefix: str,
     parameters: Mapping[str, Parameter],
-    given: Mapping[str, str],
     settings: Settings,
     job: Job,
     recorded: Mapping[str, Any],
+    exact: Mapping[str, Any],
 ) -> dict[str, Any]:
+    """A trained model has `recorded` its arguments as JSON, and those that JSON would change as `exact`."""
+    given = settings.given
     folders = _folders(job, settings, parameters if prefix == "data" else {})
-    arguments = {}
+    containers, arguments = container_values(settings), {}
     for name, parameter in parameters.items():
         if key := next((key for key in (f"{prefix}.{name}", name) if key in given), None):
             arguments[parameter.name] = convert(key, given[key], parameter.type)
         elif name.lower() in folders:
             arguments[parameter.name] = convert(name, str(folders[name.lower()]), parameter.type)
+        elif recorded.get(parameter.name) == MASK and not parameter.required:
+            pass  # the export holds no secrets, so the class gets its default
+        elif parameter.name in exact:
+            arguments[parameter.name] = exact[parameter.name]
         elif parameter.name in recorded:
             arguments[parameter.name] = parameter.restored(recorded[parameter.name])
         # A class must see the epochs and seed really in use. Its own `task="binary"` must not become "fit".
-        elif name in ("epochs", "seed") or (name in SETTING_FIELDS and parameter.required):
-            arguments[parameter.name] = getattr(settings, SETTING_FIELDS[name])
+        elif name in ("epochs", "seed") or (name in containers and parameter.required):
+            arguments[parameter.name] = containers[name]
         elif parameter.required and name.endswith("-dir"):
             channel = "train" if name == "data-dir" else parameter.name.removesuffix("_dir")
             raise JobError(

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from lightning import LightningDataModule, LightningModule
 
-from lightning_byoc.contract.failure import JobError
+from lightning_byoc.sagemaker.failure import JobError
 
 BUILT_IN = {
     "autoencoder": "lightning_byoc.recipes.autoencoder",
@@ -70,12 +70,6 @@ def find_classes(
     own = {
         name: c for name, c in vars(module).items() if inspect.isclass(c) and c.__module__ == module.__name__
     }
-    for name, found in own.items():
-        if any(base.__module__.startswith("pytorch_lightning.") for base in found.__mro__):
-            raise JobError(
-                f"{name} is built on the old pytorch_lightning package. "
-                "Replace `import pytorch_lightning as pl` with `import lightning.pytorch as pl`."
-            )
     return (
         _choose(module, own, LightningModule, "model-class", model_class),
         _choose(module, own, LightningDataModule, "data-class", data_class),
@@ -98,3 +92,27 @@ def _choose(module: ModuleType, own: dict[str, Any], base: type[T], key: str, ch
         raise JobError(f"{file} defines more than one {base.__name__} ({names}). Choose one with {key}.")
     only: type[T] = candidates[0]
     return only
+
+
+def source_files(name: str, module: ModuleType, source_dir: Path) -> dict[str, Path]:
+    """The recipe and the user's own modules that are imported by now, by their relative paths."""
+    file = Path(module.__file__ or "").resolve()
+    if name in BUILT_IN or name in BUILT_IN.values() or (_is_installed(file) and not name.endswith(".py")):
+        return {}
+    depth = 0 if name.endswith(".py") else name.count(".") + (file.name == "__init__.py")
+    roots = (file.parents[depth], source_dir.resolve())
+    files = {file.name: file} if name.endswith(".py") else {}
+    for module_name, imported in list(sys.modules.items()):
+        # There are thousands of modules, so most are ruled out before a Path is made.
+        source = str(getattr(imported, "__dict__", {}).get("__file__"))
+        is_ours = module_name.partition(".")[0] == "lightning_byoc"
+        if is_ours or not source.endswith(".py") or _is_installed(source):
+            continue
+        place = module_name.replace(".", "/") + ("/__init__.py" if source.endswith("/__init__.py") else ".py")
+        if any((root / place).is_file() and root / place == Path(source).resolve() for root in roots):
+            files[place] = Path(source)
+    return files
+
+
+def _is_installed(file: Path | str) -> bool:
+    return "/site-packages/" in str(file) or "/dist-packages/" in str(file)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, get_type_hints
 
-from lightning_byoc.contract.values import canonical, convert
+from lightning_byoc.sagemaker.values import canonical, convert
 
 
 @dataclass(frozen=True)

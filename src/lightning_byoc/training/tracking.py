@@ -1,4 +1,4 @@
-"""Lightning's loggers for TensorBoard and MLflow, when the job asks for them."""
+"""Lightning's loggers for TensorBoard and MLflow. A job with no other logger gets TensorBoard's."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -7,8 +7,9 @@ from typing import Any
 
 from lightning.pytorch.loggers import Logger, MLFlowLogger, TensorBoardLogger
 
-from lightning_byoc.contract.failure import JobError
-from lightning_byoc.contract.job import Job
+from lightning_byoc.sagemaker.failure import JobError
+from lightning_byoc.sagemaker.job import Job
+from lightning_byoc.sagemaker.log_lines import say
 
 
 class _PatientMLflow(MLFlowLogger):
@@ -23,17 +24,24 @@ class _PatientMLflow(MLFlowLogger):
             super().finalize(status)
 
 
-def open_trackers(job: Job, hyperparameters: Mapping[str, str], mlflow_run: str | None) -> list[Logger]:
+def open_trackers(
+    job: Job, hyperparameters: Mapping[str, str], mlflow_run: str | None, has_logger: bool
+) -> list[Logger]:
     """Only rank 0's write anything. A resumed job passes the MLflow run that it had."""
     trackers: list[Logger] = []
     try:
-        if job.tensorboard_dir:
-            trackers.append(TensorBoardLogger(job.tensorboard_dir, "", "", default_hp_metric=False))
+        if job.tensorboard_dir or not (has_logger or job.mlflow_uri):
+            folder = job.tensorboard_dir or job.output_data_dir / "tensorboard"
+            trackers.append(TensorBoardLogger(folder, "", "", default_hp_metric=False))
         if job.mlflow_uri:
             trackers.append(_open_mlflow(job, hyperparameters, mlflow_run))
     except ModuleNotFoundError as error:
         raise JobError(f"tracking needs `pip install 'lightning-byoc[tracking]'`: {error}") from error
     return trackers
+
+
+def has_mlflow(loggers: list[Logger]) -> bool:
+    return any(isinstance(logger, MLFlowLogger) for logger in loggers)
 
 
 def mlflow_run(trackers: list[Logger]) -> str | None:
@@ -62,4 +70,4 @@ def _survived() -> Iterator[None]:
     try:
         yield
     except MlflowException as error:
-        print(f"Warning: MLflow was not updated: {error}", flush=True)
+        say(f"Warning: MLflow was not updated: {error}")

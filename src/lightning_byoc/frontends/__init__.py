@@ -1,0 +1,1 @@
+"""How a user's code becomes a Trainer, a model and its data."""

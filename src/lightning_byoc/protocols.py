@@ -1,0 +1,67 @@
+"""What the packages of the core ask of each other, so that imports and calls both point one way."""
+
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+StateDict = dict[str, Any]
+
+
+class JobStrategy(Protocol):
+    """What the core needs from a strategy beyond Lightning's own interface."""
+
+    # Whether each rank holds only a part of the weights and of the optimizer's state.
+    splits_model: bool
+    # The arguments and the keywords of one call of the model, with which the export is checked.
+    example_input: Any
+
+    @property
+    def has_replicas(self) -> bool:
+        """Whether there are several ranks that must all hold the same weights."""
+
+    # Every rank must call each of the following methods.
+
+    def copy_weights(self) -> StateDict | None:
+        """A copy in main memory: each rank's own part of a split model, or else all of it on rank 0."""
+
+    def own_part(self, weights: StateDict) -> StateDict:
+        """A checkpoint's weights in the form that `copy_weights` gives."""
+
+    def load_weights(self, weights: StateDict | None) -> None:
+        """Load what `copy_weights` gave."""
+
+    def full_tensor(self, part: Any) -> Any:
+        """On rank 0, the complete value of one entry of `copy_weights`."""
+
+    def full_model(self, weights: StateDict) -> AbstractContextManager[None]:
+        """Within this, rank 0 can use the complete model alone, with the weights that it has loaded."""
+
+    def any_in_step(self, flag: bool) -> bool:
+        """Whether the flag is set on any rank that must run this evaluation step with this one."""
+
+
+class Stateful(Protocol):
+    """A part of the job whose state is the same on every rank."""
+
+    def state_dict(self) -> StateDict: ...
+
+    def load_state_dict(self, state: StateDict) -> None: ...
+
+
+class RankStateful(Protocol):
+    """A part of the job whose state differs by rank. On a smaller cluster, a rank inherits several."""
+
+    def state_dict(self) -> StateDict: ...
+
+    def load_state_dicts(self, states: list[StateDict]) -> None: ...
+
+
+class LocalFiles(Protocol):
+    """Files on the first host's disk that belong to a checkpoint, and would be lost with that disk."""
+
+    def begin_fit(self) -> None: ...
+
+    def save(self) -> StateDict:
+        """Only rank 0 calls this."""
+
+    def restore(self, state: StateDict, checkpoint: StateDict) -> None:
+        """Put the files back, and correct their paths in the checkpoint."""

@@ -1,0 +1,69 @@
+"""Attach the container to a Trainer, whoever built it."""
+
+from lightning import Trainer
+from lightning.pytorch.callbacks import EarlyStopping
+from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
+
+from lightning_byoc import extension, internals
+from lightning_byoc.checkpoints.fingerprint import Fingerprint
+from lightning_byoc.data.job_loaders import JobLoaders
+from lightning_byoc.data.view import view_of
+from lightning_byoc.distributed import DistContext
+from lightning_byoc.sagemaker.failure import JobError
+from lightning_byoc.training.metrics import MetricAggregator
+from lightning_byoc.training.run import Run
+from lightning_byoc.training.strategy import SampleWeightedDDP
+from lightning_byoc.worker import Worker
+
+
+def attach(
+    trainer: Trainer, worker: Worker, ranks: DistContext, fingerprint: Fingerprint | None = None
+) -> Run:
+    """Make the Trainer share its data among the ranks, save checkpoints, resume, stop and report.
+
+    It keeps its callbacks, loggers, plugins and DDP options. `fingerprint` describes the training
+    run, so that another run's checkpoint is refused. Call this once, before `fit` or `test`.
+    """
+    settings = worker.settings
+    _check(trainer, ranks)
+    loaders = JobLoaders(trainer, worker, ranks)
+    metrics = MetricAggregator(trainer, ranks, loaders, settings.monitor)
+    strategy_class = (
+        extension.for_strategy(settings).strategy_class(settings, ranks.world) or SampleWeightedDDP
+    )
+    strategy = strategy_class(settings, ranks, loaders, metrics, internals.ddp_options(trainer.strategy))
+    run = Run(trainer, worker, ranks, strategy, loaders, metrics, fingerprint or Fingerprint())
+
+    internals.replace_strategy(trainer, strategy)
+    internals.install_loops(trainer, run)
+    internals.show_loaders_as(trainer, view_of)
+    internals.redirect_logging(trainer, metrics.training, metrics.evaluation, metrics.before_loggers)
+    internals.wrap_run(trainer, run.running)
+    if (patience := settings.early_stopping_patience) is not None and settings.task == "fit":
+        stopping = JobEarlyStopping(settings.monitor, mode=settings.monitor_mode, patience=patience)
+        internals.callbacks_of(trainer).append(stopping)
+    return run
+
+
+class JobEarlyStopping(EarlyStopping):
+    """A class of its own, or Lightning would drop it when the model has an EarlyStopping too."""
+
+    @property
+    def state_key(self) -> str:
+        # Checkpoints of format 1 hold its state under this name.
+        return super().state_key.replace(type(self).__qualname__, "Patience", 1)
+
+
+def _check(trainer: Trainer, ranks: DistContext) -> None:
+    if isinstance(trainer.strategy, SampleWeightedDDP):
+        raise JobError("this Trainer is attached already.")
+    if type(trainer.strategy) not in (DDPStrategy, SingleDeviceStrategy):
+        raise JobError(
+            f"the Trainer's {type(trainer.strategy).__name__} cannot be used. Use DDPStrategy, and choose "
+            "how to split the model with the hyperparameter 'strategy'."
+        )
+    if (trainer.num_nodes, trainer.num_devices) != (ranks.cluster.num_nodes, ranks.per_host):
+        raise JobError(
+            f"the Trainer has num_nodes={trainer.num_nodes} and devices={trainer.num_devices}, but the job "
+            f"runs on {ranks.cluster.num_nodes} host(s) x {ranks.per_host} process(es)."
+        )

@@ -1,0 +1,111 @@
+"""What `self.log` was given in one pass over the data, in the forms that Lightning reads it back."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+
+from lightning_byoc import internals
+from lightning_byoc.protocols import StateDict
+from lightning_byoc.training.running_metrics import RunningMetrics
+
+
+class LogOptions(NamedTuple):
+    on_step: bool = False
+    on_epoch: bool = True
+    logger: bool = True
+    prog_bar: bool = False
+    sync_dist: bool = False
+
+    def shown_name(self, name: str, on_step: bool) -> str:
+        """A value that is logged on both step and epoch appears as NAME_step and NAME_epoch."""
+        if not (self.on_step and self.on_epoch):
+            return name
+        stem, separator, loader = name.partition("/dataloader_idx_")
+        return f"{stem}_{'step' if on_step else 'epoch'}{separator}{loader}"
+
+
+class LoggedValues:
+    def __init__(self, training: bool, weight: Callable[[], int]) -> None:
+        """`weight` gives the number of samples that a value logged now was computed from."""
+        self._training, self._weight = training, weight
+        self.options: dict[str, LogOptions] = {}
+        # Whether a step runs in several parts, each of which logs its own value.
+        self.adds_up_steps = False
+        self.clear()
+
+    def clear(self) -> None:
+        # This rank's totals for the epoch and for the current step.
+        self.epoch, self.step = RunningMetrics(), RunningMetrics()
+        # For each logged torchmetrics object, where in the model it lives.
+        self.objects: dict[str, str] = {}
+        self.samples = 0
+        # What Lightning sees: each name's latest step value, and its epoch value once that is reduced.
+        self.step_values: dict[str, Tensor] = {}
+        self.epoch_values: dict[str, float] = {}
+
+    def log(self, name: str, value: Any, **given: Any) -> None:
+        options = self.options[name] = LogOptions._make([given[field] for field in LogOptions._fields])
+        if not (options.on_step or options.on_epoch):
+            raise ValueError(f"self.log({name!r}) has neither on_step nor on_epoch, so it would do nothing.")
+        if not self.adds_up_steps:  # as in Lightning, a step's last value counts
+            self.step.pop(name, None)
+        totals = [self.step] if options.on_step else []
+        if isinstance(value, Metric):
+            self.objects[name] = given["metric_attribute"]
+            if not isinstance(value := internals.batch_value(value), Tensor) or value.numel() != 1:
+                return
+        else:
+            totals.append(self.epoch)
+        value = value if given["enable_graph"] else value.detach()
+        if options.on_step:
+            self.step_values[name] = value if value.is_floating_point() else value.float()
+        if (samples := self._weight()) or given["rank_zero_only"]:
+            reduction = getattr(given["reduce_fx"], "__name__", given["reduce_fx"]).lower()
+            for total in totals:
+                running = total.named(name, reduction.replace("avg", "mean"))
+                running.add(value.detach(), given["batch_size"] or samples or 1)
+
+    def view(self, on_step: bool) -> dict[str, dict[str, Any]]:
+        """This holds no collective, because Lightning may ask for it on one rank alone."""
+        view: dict[str, dict[str, Any]] = {"callback": {}, "log": {}, "pbar": {}}
+        for name, value in self.step_values.items() if on_step else self._epoch_tensors().items():
+            options = self.options[name]
+            shown = options.shown_name(name, on_step)
+            if self._training or not on_step:
+                view["callback"][name] = view["callback"][shown] = value
+            if options.logger:
+                view["log"][shown] = value
+            if options.prog_bar:
+                view["pbar"][shown] = value.item()
+        return view
+
+    def state_dict(self) -> StateDict:
+        return {
+            "values": self.epoch.state(),
+            "step": self.step.state(),
+            "metrics": self.objects,
+            "options": {name: tuple(options) for name, options in self.options.items()},
+            "samples": self.samples,
+        }
+
+    def load_state_dicts(self, states: list[StateDict]) -> None:
+        """Take the sum of these states."""
+        self.epoch = RunningMetrics.merged([state["values"] for state in states])
+        self.step = RunningMetrics.merged([state.get("step", {}) for state in states])
+        self.objects = {name: path for state in states for name, path in state["metrics"].items()}
+        self.samples = sum(state["samples"] for state in states)
+        for state in states:
+            # Release 0.1.0 saved no options, only the names that were logged on both step and epoch.
+            for name in (*state["values"], *state["metrics"]) if "forked" in state else ():
+                self.options.setdefault(name, LogOptions(on_step=name in state["forked"]))
+            self.options |= {name: LogOptions(*it) for name, it in state.get("options", {}).items()}
+
+    def _epoch_tensors(self) -> dict[str, Tensor]:
+        return {
+            name: torch.tensor(value, dtype=torch.float64)
+            for name, value in self.epoch_values.items()
+            if name in self.options and self.options[name].on_epoch
+        }

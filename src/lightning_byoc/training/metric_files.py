@@ -1,0 +1,32 @@
+"""`metrics.csv` and `loss.png`."""
+
+import csv
+from pathlib import Path
+
+from lightning_byoc.sagemaker.log_lines import printed_name, printed_value
+
+Row = dict[str, float]
+
+
+def write_table(rows: list[Row], folder: Path) -> None:
+    names = list(dict.fromkeys(["epoch", "step", *(name for row in rows for name in row)]))
+    with (folder / "metrics.csv").open("w", newline="", encoding="utf-8") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow(map(printed_name, names))
+        writer.writerows([printed_value(row[name]) if name in row else "" for name in names] for row in rows)
+
+
+def draw_curves(rows: list[Row], folder: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes = figure.subplots()
+    rows = [row for row in rows if "step" in row]
+    for name in dict.fromkeys(name for row in rows for name in row if "loss" in name.lower()):
+        points = [(row["step"], row[name]) for row in rows if name in row]
+        axes.plot(*zip(*points, strict=True), marker="o", markersize=4, label=name.replace("$", r"\$"))
+    if axes.lines:
+        axes.set(xlabel="step", ylabel="loss")
+        axes.grid(alpha=0.3)
+        axes.legend()
+        figure.savefig(folder / "loss.png", dpi=120)

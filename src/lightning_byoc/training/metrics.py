@@ -1,0 +1,211 @@
+"""Reduces what a model logs over all ranks, so that every sample counts once, with or without `sync_dist`."""
+
+import math
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from lightning import Trainer
+from lightning.pytorch.utilities import move_data_to_device
+from torch import Tensor
+from torchmetrics import Metric
+
+from lightning_byoc import internals
+from lightning_byoc.data.job_loaders import JobLoaders
+from lightning_byoc.distributed import DistContext
+from lightning_byoc.protocols import StateDict
+from lightning_byoc.sagemaker.failure import NON_FINITE_ADVICE, JobError
+from lightning_byoc.training.logged_values import LoggedValues, LogOptions
+from lightning_byoc.training.running_metrics import RunningMetrics
+
+# The name under which the loss that `training_step` returns is totalled.
+_RETURNED_LOSS = ""
+# Looking at the loss makes the host wait for a GPU, so there it is done only this often.
+_GPU_CHECK_SECONDS = 30
+# The gradient scaler halves its scale at each overflow, and gets here only if they never end.
+_SMALLEST_SCALE = 2**-20
+
+
+class MetricAggregator:
+    def __init__(self, trainer: Trainer, ranks: DistContext, loaders: JobLoaders, monitor: str) -> None:
+        self._trainer, self._ranks, self._loaders, self._monitor = trainer, ranks, loaders, monitor
+        self.training, self.evaluation = LoggedValues(True, self._weight), LoggedValues(False, self._weight)
+        # What a logged value counts for. With None, it counts for the samples of the current batch.
+        self._fixed_weight: int | None = 1
+        # The epoch's results as the job reports them, which include values that were logged on steps only.
+        self._results: dict[str, float] = {}
+        # Whether callbacks expect every step's values reduced. The first step finds that out.
+        self._syncs_steps = True
+        self._cleanup = ExitStack()
+        self._checked_at = time.monotonic()
+
+    @property
+    def _current(self) -> LoggedValues:
+        return self.training if self._trainer.training else self.evaluation
+
+    def _weight(self) -> int:
+        return self._loaders.weight.samples if self._fixed_weight is None else self._fixed_weight
+
+    def _torchmetrics(self) -> dict[str, Metric]:
+        modules = self._trainer.lightning_module.named_modules()
+        return {path: module for path, module in modules if isinstance(module, Metric)}
+
+    # Steps
+
+    def begin_evaluation(self) -> None:
+        self._fixed_weight = 1
+
+    def begin_batch(self) -> None:
+        self._fixed_weight = None
+        self._current.step.clear()
+        self.evaluation.step_values.clear()
+
+    @contextmanager
+    def weighing(self, samples: int) -> Iterator[None]:
+        """What is logged within this counts for so many samples."""
+        usual, self._fixed_weight = self._fixed_weight, samples
+        try:
+            with self.ignoring_filler():
+                yield
+        finally:
+            self._fixed_weight = usual
+
+    @contextmanager
+    def ignoring_filler(self) -> Iterator[None]:
+        """torchmetrics objects forget what they are given within this, if the batch has no weight."""
+        may_be_filler = self._loaders.model_fetches or not self._weight()
+        metrics = list(self._torchmetrics().values()) if may_be_filler else []
+        states = [
+            {name: it.clone() if isinstance(it, Tensor) else list(it) for name, it in m.metric_state.items()}
+            for m in metrics
+        ]
+        try:
+            yield
+        finally:
+            for metric, state in zip(metrics, states, strict=True) if not self._weight() else ():
+                vars(metric).update(state)
+
+    def record_loss(self, output: Any) -> None:
+        loss = output.get("loss") if isinstance(output, Mapping) else output
+        if not (isinstance(loss, Tensor) and (samples := self._loaders.weight.samples)):
+            return
+        loss, running = loss.detach(), self.training.epoch.named(_RETURNED_LOSS)
+        if self._scaler is None:
+            running.add(loss, samples)
+        else:  # the scaler skips a step that overflows, and so does the mean
+            running.add(loss.nan_to_num(0, 0, 0), samples * loss.isfinite().double())
+        # Outside the job's own batches, a learning rate finder drives the loss up on purpose.
+        is_due = loss.is_cpu or time.monotonic() - self._checked_at > _GPU_CHECK_SECONDS
+        if is_due and self._fixed_weight is None:
+            self.running_loss()
+
+    @property
+    def _scaler(self) -> Any:
+        return getattr(self._trainer.precision_plugin, "scaler", None)
+
+    def running_loss(self) -> float | None:
+        """This rank's mean loss in the epoch so far. It fails the job if that is not finite."""
+        self._checked_at = time.monotonic()
+        if self._scaler is not None and self._scaler.get_scale() < _SMALLEST_SCALE:
+            self._finite("the training loss", math.nan)
+        running = self.training.epoch.get(_RETURNED_LOSS)
+        return self._finite("the training loss", running.value()) if running and running.weight else None
+
+    def end_batch(self) -> None:
+        self._current.samples += self._loaders.weight.samples
+        if self._syncs_steps and self._trainer.training:
+            self._reduce_step()
+
+    def before_loggers(self, loggers_are_due: bool) -> None:
+        """A scheduler that watched each rank's own loss would let the replicas drift apart."""
+        schedulers = self._trainer.lr_scheduler_configs
+        if loggers_are_due or any(it.reduce_on_plateau and it.interval == "step" for it in schedulers):
+            self._reduce_step()
+
+    def _reduce_step(self) -> None:
+        if self._ranks.world == 1:
+            return
+        logged = self.training
+        states = self._ranks.gather((logged.step.state(), logged.options))
+        for _, options in states:
+            logged.options |= options
+        self._syncs_steps = any(it.on_step and it.sync_dist for it in logged.options.values())
+        for name, value in RunningMetrics.merged([totals for totals, _ in states]).results().items():
+            logged.step_values[name] = torch.tensor(value)
+        self._trainer.callback_metrics.update(logged.view(on_step=True)["callback"])
+
+    # Epochs
+
+    def reduce_epoch(self) -> dict[str, float]:
+        """Publish and return what has been logged so far, for the epoch-end hooks to read."""
+        for metric in self._torchmetrics().values():
+            has_lists = any(isinstance(state, list) for state in metric.metric_state.values())
+            if has_lists and metric.dist_sync_fn is None:
+                self._cleanup.enter_context(internals.exchanging_complete_state(metric, self._ranks.gather))
+        if self._trainer.training:
+            self._reduce_step()
+        self._reduce_totals()
+        return self._results
+
+    def close_epoch(self) -> dict[str, float]:
+        """Add what the epoch-end hooks logged, and return all of the epoch's results."""
+        self._reduce_totals()
+        results, self._results, self._fixed_weight = self._results, {}, 1
+        self._cleanup.close()
+        if not self._trainer.sanity_checking:
+            for name in results.keys() & {"train_loss", "val_loss", "test_loss"}:
+                self._finite(name, results[name])
+        return results
+
+    def _reduce_totals(self) -> None:
+        logged, everyones = self._current, LoggedValues(False, self._weight)
+        everyones.load_state_dicts(self._ranks.gather(logged.state_dict()))
+        results, metrics = everyones.epoch.results(), self._torchmetrics()
+        for name, path in everyones.objects.items():
+            results[name] = float(metrics[path].compute())
+            self._cleanup.callback(metrics[path].reset)
+        logged.options |= everyones.options
+        logged.epoch_values |= results
+        if _RETURNED_LOSS in results:
+            results["train_loss"] = results.pop(_RETURNED_LOSS)
+        elif "train_loss" in self._results:
+            results.pop("train_loss", None)  # the model's own must not replace the objective
+        self._results |= results
+        published = logged.view(on_step=False)["callback"]
+        # The job's own monitor means the epoch's value, and so does a train_loss that nobody logged.
+        for name in results.keys() & {self._monitor, *({"train_loss"} - logged.options.keys())}:
+            published[name] = torch.tensor(results[name], dtype=torch.float64)
+        self._trainer.callback_metrics.update(published)
+        logged.epoch, logged.objects = RunningMetrics(), {}
+        # What an epoch-end hook logs was computed from all of this rank's samples.
+        self._fixed_weight = logged.samples
+
+    def sent_to_loggers(self) -> set[str]:
+        """The names under which Lightning itself hands values to the loggers."""
+        options: Mapping[str, LogOptions] = self.training.options | self.evaluation.options
+        return {
+            it.shown_name(name, on_step)
+            for name, it in options.items()
+            if it.logger
+            for on_step in (True, False)
+        }
+
+    def _finite(self, name: str, value: float) -> float:
+        if not math.isfinite(value):
+            step = self._trainer.global_step
+            raise JobError(f"{name} is {value}, no longer finite, after {step} steps. {NON_FINITE_ADVICE}")
+        return value
+
+    # Checkpoints
+
+    def state_dict(self) -> StateDict:
+        states = {path: metric.metric_state for path, metric in self._torchmetrics().items()}
+        return {"tallies": self.training.state_dict(), "torchmetrics": states}
+
+    def load_state_dicts(self, states: list[StateDict]) -> None:
+        self.training.load_state_dicts([state["tallies"] for state in states])
+        for path, metric in self._torchmetrics().items():
+            own = [state["torchmetrics"][path] for state in states if path in state["torchmetrics"]]
+            internals.restore_metric(metric, move_data_to_device(own, metric.device))

@@ -1,0 +1,196 @@
+"""A job's metrics as people see them: one log line and one row for each epoch, and progress in between."""
+
+import math
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import chain
+from typing import Any
+
+import torch
+from lightning import Trainer
+from lightning.pytorch.callbacks import Timer
+from lightning.pytorch.loggers.logger import DummyLogger, Logger
+
+from lightning_byoc import internals
+from lightning_byoc.data.job_loaders import JobLoaders
+from lightning_byoc.distributed import DistContext
+from lightning_byoc.protocols import StateDict
+from lightning_byoc.sagemaker.log_lines import PROGRESS_SECONDS, metric_line, time_left_field
+from lightning_byoc.sagemaker.secret_values import masked_hyperparameters
+from lightning_byoc.training import metric_files, tracking
+from lightning_byoc.training.metric_files import Row
+from lightning_byoc.training.metrics import MetricAggregator
+from lightning_byoc.worker import Worker
+
+_TABLE_SECONDS = 5
+# An epoch that waits for data this share of its time, and this long in all, gets advice.
+_HIGH_WAIT, _NOTABLE_SECONDS = 0.3, 1
+
+
+class BufferedLogger(DummyLogger):
+    """Keeps what callbacks such as LearningRateMonitor send straight to the loggers."""
+
+    def __init__(self, metrics: MetricAggregator, folder: str) -> None:
+        super().__init__()
+        self._folder = folder
+        self.latest: Row = {}
+        self._metrics = metrics
+
+    @property
+    def save_dir(self) -> str:
+        """Where this is the only logger, Lightning asks it for `trainer.log_dir`."""
+        return self._folder
+
+    def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        logged = {"epoch", *self._metrics.sent_to_loggers()}
+        self.latest |= {name: float(value) for name, value in metrics.items() if name not in logged}
+
+
+class MetricsReporter:
+    def __init__(
+        self,
+        trainer: Trainer,
+        worker: Worker,
+        ranks: DistContext,
+        loaders: JobLoaders,
+        metrics: MetricAggregator,
+    ) -> None:
+        self.rows: list[Row] = []
+        # The rows of every Trainer of the job.
+        self.tables = [self.rows]
+        self._trainer, self._ranks, self._loaders, self._metrics = trainer, ranks, loaders, metrics
+        self._job, self._given = worker.job, masked_hyperparameters(worker.settings.given)
+        self._buffered = BufferedLogger(metrics, trainer.default_root_dir)
+        self._trackers: list[Logger] = []
+        self._had_events = (self._job.output_data_dir / "tensorboard").exists()
+        self._advised = False
+        self._validated: Row = {}
+        self._samples, self._seconds = 0, 0.0
+        self._began: tuple[float, int] | None = None
+        self._written_at = -math.inf
+        self._clock = self._printed_at = time.monotonic()
+
+    def open_trackers(self, earlier: StateDict | None) -> None:
+        """`earlier` is this reporter's state in the checkpoint that the job resumes from."""
+        if not any(logger is self._buffered for logger in self._trainer.loggers):
+            run, own = (earlier or {}).get("mlflow_run"), self._trainer.loggers
+            # A script that has no logger has asked for none.
+            has_logger = bool(own or self._job.command)
+            job = replace(self._job, mlflow_uri=None) if tracking.has_mlflow(own) else self._job
+            self._trackers = tracking.open_trackers(job, self._given, run, has_logger)
+            # A spot restart gets an empty output folder, so the curves are drawn again up to here.
+            if earlier and not (has_logger or run or self._job.tensorboard_dir or self._had_events):
+                for row in earlier["rows"]:
+                    self._trackers[0].log_metrics(
+                        {k: v for k, v in row.items() if k != "step"}, int(row["step"])
+                    )
+            self._trainer.loggers = [*self._trainer.loggers, *self._trackers, self._buffered]
+
+    def restart_clock(self) -> None:
+        self._clock = time.monotonic()
+
+    def count_batch(self) -> None:
+        now, step = time.monotonic(), self._trainer.global_step
+        self._samples += self._loaders.weight.total
+        self._ranks.stopwatch.count_samples(self._loaders.weight.samples)
+        self._began = self._began or (now, step)
+        self._seconds += now - self._clock
+        self._clock = now
+        if now - self._printed_at > PROGRESS_SECONDS and self._ranks.rank == 0:
+            self._printed_at = now
+            has_bar = getattr(self._trainer.progress_bar_callback, "is_enabled", False)
+            if not has_bar and (loss := self._metrics.running_loss()) is not None:
+                line = metric_line({"progress_step": step, "running_loss": loss})
+                self._ranks.print(line + time_left_field(self._seconds_left(now)), is_trusted=True)
+
+    def _seconds_left(self, now: float) -> float:
+        """At the pace since this attempt's first step, which includes validation and checkpoints."""
+        assert self._began
+        trainer, (then, first_step) = self._trainer, self._began
+        done = trainer.global_step - first_step
+        timers = [it.time_remaining() for it in internals.callbacks_of(trainer) if isinstance(it, Timer)]
+        by_steps = internals.steps_left(trainer) * (now - then) / done if done else math.inf
+        return min([by_steps, *(left for left in timers if left is not None)])
+
+    def record(self, split: str, results: Row) -> None:
+        trainer = self._trainer
+        if split == "test":
+            self._add(results, {})
+            return
+        where: Row = {"epoch": trainer.current_epoch + 1, "step": trainer.global_step}
+        results = {name: value for name, value in results.items() if name not in where}
+        if split == "train":
+            objective = {name: results[name] for name in ["train_loss"] if name in results}
+            row = where | objective | self._validated | self._buffered.latest | results | where
+            self._add(row, self._speed())
+            self._validated, self._samples, self._seconds = {}, 0, 0.0
+        elif trainer.state.fn == "fit" and internals.epoch_is_ending(trainer):
+            self._validated = results
+        else:
+            self._add(where | results, {})
+
+    def repeat_last_epoch(self) -> None:
+        """A tuner scores the log of a job's last attempt."""
+        self._ranks.print(
+            f"Training had already finished. Its last epoch was:\n{metric_line(self.rows[-1])}",
+            is_trusted=True,
+        )
+
+    def write_table(self) -> None:
+        if self._ranks.rank == 0 and (rows := [*chain(*self.tables)]):
+            metric_files.write_table(rows, self._job.output_data_dir)
+
+    def finish(self, stopped: bool) -> None:
+        metric_files.write_table([*chain(*self.tables)], self._job.output_data_dir)
+        metric_files.draw_curves(self.rows, self._job.output_data_dir)
+        if stopped:
+            step = self._trainer.global_step
+            self._ranks.print(f"Stopped at step {step}. Starting the job again continues from there.")
+        for tracker in self._trackers:
+            tracker.finalize("KILLED" if stopped else "success")
+
+    def state_dict(self) -> StateDict:
+        run = tracking.mlflow_run(self._trackers)
+        return {"rows": self.rows, "notes": self._buffered.latest, "mlflow_run": run}
+
+    def load_state_dict(self, state: StateDict) -> None:
+        self.rows[:], self._buffered.latest = state["rows"], state["notes"]
+
+    def _speed(self) -> Row:
+        # All ranks wait for the one that waits longest.
+        waited, seconds = self._ranks.all_reduce_max(self._loaders.take_waited_seconds(), self._seconds)
+        if not seconds:
+            return {}
+        share = min(1, waited / seconds)
+        if share > _HIGH_WAIT and waited > _NOTABLE_SECONDS and not self._advised:
+            self._advised = True
+            remedy = (
+                "Add data hosts, or give them more cores."
+                if self._ranks.cluster.data_hosts
+                else "Give the DataLoader more workers or, if the cores are busy, add a data-group."
+            )
+            self._ranks.print(f"Training waited for data {share:.0%} of the time. {remedy}")
+        speed = self._samples / seconds
+        return {
+            "samples_per_second": round(speed) if speed >= 100 else float(f"{speed:.3g}"),
+            "data_wait": round(share, 2),
+        }
+
+    def _add(self, row: Row, speed: Row) -> None:
+        """Speed stays out of the table, so that the same job always gives the same `metrics.csv`."""
+        if not row:
+            return
+        self.rows.append(row)
+        self._printed_at = time.monotonic()
+        self._ranks.print(metric_line(row | speed), is_trusted=True)
+        # The job's report takes its curves from the table, even if this process is killed.
+        if self._printed_at - self._written_at > _TABLE_SECONDS:
+            self._written_at = self._printed_at
+            self.write_table()
+        if torch.cuda.is_initialized():
+            self._ranks.stopwatch.note_gpu_memory(torch.cuda.max_memory_allocated())
+        already_sent = {"step", *self._metrics.sent_to_loggers(), *self._buffered.latest}
+        rest = {name: value for name, value in (row | speed).items() if name not in already_sent}
+        for tracker in self._trackers:
+            tracker.log_metrics(rest, self._trainer.global_step)

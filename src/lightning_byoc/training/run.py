@@ -1,0 +1,258 @@
+"""The callback that drives a job. Each hook calls the container's parts in the order they need."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+import torch
+from lightning import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import LearningRateFinder
+from lightning.pytorch.trainer.states import TrainerFn
+
+from lightning_byoc import internals
+from lightning_byoc.checkpoints.best_weights import BestWeights
+from lightning_byoc.checkpoints.fingerprint import Fingerprint
+from lightning_byoc.checkpoints.manager import CheckpointManager, Stopped
+from lightning_byoc.checkpoints.resume_state import ResumeState
+from lightning_byoc.data.job_loaders import JobLoaders
+from lightning_byoc.distributed import DistContext
+from lightning_byoc.protocols import JobStrategy
+from lightning_byoc.sagemaker.log_lines import recovered_line
+from lightning_byoc.stopwatch import Part
+from lightning_byoc.training.metrics import MetricAggregator
+from lightning_byoc.training.rehearsal import RehearsalProbe
+from lightning_byoc.training.reporter import MetricsReporter
+from lightning_byoc.worker import Worker
+
+
+class Run(Callback):
+    def __init__(
+        self,
+        trainer: Trainer,
+        worker: Worker,
+        ranks: DistContext,
+        strategy: JobStrategy,
+        loaders: JobLoaders,
+        metrics: MetricAggregator,
+        fingerprint: Fingerprint,
+    ) -> None:
+        self.trainer, self.worker, self.ranks, self.strategy = trainer, worker, ranks, strategy
+        self.stopped = False
+        self.loaders, self._metrics = loaders, metrics
+        self.reporter = MetricsReporter(trainer, worker, ranks, loaders, metrics)
+        self.best = BestWeights(trainer, worker.settings, ranks, strategy)
+        self.state = ResumeState(
+            trainer, ranks, strategy, loaders, metrics, self.reporter, self.best, fingerprint
+        )
+        self.checkpoints = CheckpointManager(trainer, worker, ranks, strategy, self.state)
+        self.probe = RehearsalProbe(trainer, worker, ranks.rank)
+        # The steps of a script's earlier fits.
+        self.steps_before = 0
+        self._patches, self._last = ExitStack(), _Last()
+
+    @contextmanager
+    def running(self, ckpt_path: Any) -> Iterator[Any]:
+        """Surrounds each call of `fit`, `validate`, `test` or `predict`."""
+        self._go_first()
+        with self._patches:
+            fits = self.trainer.state.fn == TrainerFn.FITTING and not internals.is_tuning(self.trainer)
+            resumed = self._patches.enter_context(self.checkpoints.resuming()) if fits else None
+            # A job that starts from another job's checkpoint is a run of its own to a tracker.
+            self.reporter.open_trackers(resumed.state["history"] if resumed and resumed.is_own else None)
+            self._patches.callback(self.ranks.stopwatch.switch, Part.START_UP)
+            yield resumed.name if resumed else ckpt_path
+        self.worker.heartbeat.begin_setup()
+
+    def setup(self, trainer: Trainer, model: LightningModule, stage: str) -> None:
+        self._go_first()  # the model's own callbacks have joined by now
+        internals.repair_spike_detection(trainer)
+        if stage == TrainerFn.FITTING:
+            self.best.begin_fit()
+
+    def _go_first(self) -> None:
+        """Then the other callbacks find the metrics reduced, and cannot yet have changed the weights."""
+        others = [it for it in internals.callbacks_of(self.trainer) if not isinstance(it, Run | _Last)]
+        if self.is_resuming:  # the rate that a finder chose is in the checkpoint
+            others = [it for it in others if type(it) is not LearningRateFinder]
+        internals.set_callbacks(self.trainer, [self, *others, self._last])
+
+    @property
+    def _is_active(self) -> bool:
+        """A learning rate finder runs the training loop with its own callback alone."""
+        return internals.callbacks_of(self.trainer)[0] is self
+
+    def finish(self) -> None:
+        """Write the metrics, and wait for the last checkpoint's upload. Every rank must call this."""
+        if self.ranks.rank == 0:
+            self.reporter.finish(self.stopped)
+        self.checkpoints.wait_for_upload()
+        self.ranks.barrier()
+
+    def on_exception(self, trainer: Trainer, model: LightningModule, exception: BaseException) -> None:
+        self.stopped = isinstance(exception, Stopped)
+        self.worker.heartbeat.begin_setup()
+        self.reporter.write_table()
+
+    # Training
+
+    def on_fit_start(self, *_: Any) -> None:
+        self.checkpoints.begin_fit()
+
+    def before_loops_load(self) -> None:
+        self.checkpoints.extend_epochs()
+
+    def on_train_start(self, trainer: Trainer, model: LightningModule) -> None:
+        if (settings := self.worker.settings).compile:
+            # Only the step is swapped, so the weights keep their names and the export stays plain.
+            step = torch.compile(model.training_step, mode=settings.compile_mode)
+            self._patches.enter_context(internals.patch_method(model, "training_step", step))
+        self.checkpoints.begin_training()
+
+    def after_start_hooks(self) -> None:
+        if self._is_active:
+            self.checkpoints.after_start_hooks()
+
+    def on_train_epoch_start(self, *_: Any) -> None:
+        self.checkpoints.begin_epoch()
+
+    def making_train_loader(self) -> AbstractContextManager[None]:
+        return self.loaders.making_train_loader()
+
+    def before_first_batch(self) -> None:
+        if self._is_active:
+            self.checkpoints.before_first_batch()
+        self.loaders.begin_epoch()
+        self.reporter.restart_clock()
+        if not self.is_resuming:
+            self.ranks.stopwatch.switch(Part.COMPUTING)
+
+    @property
+    def is_resuming(self) -> bool:
+        return self.checkpoints.is_resuming
+
+    def restore(self) -> None:
+        self.checkpoints.restore()
+        self.ranks.stopwatch.switch(Part.COMPUTING)
+        if self.trainer.fit_loop.done:
+            self.reporter.repeat_last_epoch()
+
+    def on_train_batch_start(self, _trainer: Any, _model: Any, batch: Any, _index: int) -> None:
+        heartbeat = self.worker.heartbeat
+        if not heartbeat.has_trained:
+            heartbeat.first_step.value = self._job_step
+            if self.worker.failed_at is not None:
+                self.ranks.print(recovered_line(self._job_step, self.worker.failed_at))
+        heartbeat.has_trained, heartbeat.steps[heartbeat.local_rank] = True, self._job_step
+        if self.loaders.weight.samples:
+            self.probe.see_batch(batch)
+        self._begin_batch(0)
+
+    def on_train_batch_end(self, *_: Any) -> None:
+        self._metrics.end_batch()
+        self.reporter.count_batch()
+
+    def after_batch(self, validation_is_next: bool) -> None:
+        if self._is_active and self.checkpoints.has_stepped:
+            self.worker.heartbeat.steps[self.worker.heartbeat.local_rank] = self._job_step
+            self.checkpoints.after_step(validation_is_next, self.probe.after_step(self._job_step))
+
+    @property
+    def _job_step(self) -> int:
+        return self.steps_before + self.trainer.global_step
+
+    def on_train_epoch_end(self, trainer: Trainer, model: LightningModule) -> None:
+        self._end_epoch("train")
+
+    def on_train_end(self, *_: Any) -> None:
+        self.checkpoints.end_training()
+        self.ranks.stopwatch.switch(Part.START_UP)
+        self.best.end_training()
+
+    # Validation and testing
+
+    def on_validation_start(self, trainer: Trainer, model: LightningModule) -> None:
+        self._before_validation = self.ranks.stopwatch.switch(Part.VALIDATION)
+        if self._is_scoring_weights:
+            self.best.begin_validation()
+        self.loaders.begin_evaluation()
+        self._metrics.begin_evaluation()
+        self.checkpoints.begin_evaluation()
+
+    def on_validation_batch_start(
+        self, _trainer: Any, _model: Any, _batch: Any, _index: int, dataloader_idx: int = 0
+    ) -> None:
+        self.checkpoints.leave_evaluation_if_stopping()
+        self._begin_batch(dataloader_idx)
+
+    def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
+        self._metrics.end_batch()
+
+    def on_validation_epoch_end(self, trainer: Trainer, model: LightningModule) -> None:
+        # This raises Stopped if a rank left early, so half a validation is never scored.
+        self.checkpoints.end_evaluation()
+        self._end_epoch("test" if trainer.testing else "validation")
+
+    def on_validation_end(self, *_: Any) -> None:
+        self.ranks.stopwatch.switch(self._before_validation)
+        self.reporter.restart_clock()
+
+    def on_predict_batch_start(self, *_: Any, **__: Any) -> None:
+        self.worker.heartbeat.beat(saves_on_stop=False)
+        self.ranks.stopwatch.switch(Part.VALIDATION)
+
+    on_test_start: Any = on_validation_start
+    on_test_batch_start: Any = on_validation_batch_start
+    on_test_batch_end: Any = on_validation_batch_end
+    on_test_epoch_end: Any = on_validation_epoch_end
+
+    @property
+    def _is_scoring_weights(self) -> bool:
+        return self.trainer.validating and self.trainer.state.fn == TrainerFn.FITTING
+
+    def _begin_batch(self, dataloader_idx: int) -> None:
+        self.worker.heartbeat.beat()
+        self.loaders.select(dataloader_idx)
+        self._metrics.begin_batch()
+
+    def _end_epoch(self, split: str) -> None:
+        """Reduce what the steps logged now, and again after the model's own hook, which may log more."""
+        so_far = self._metrics.reduce_epoch()
+        if self._is_scoring_weights:
+            self.best.before_epoch_end_hooks(so_far, self.loaders.validation_summary())
+
+        def report() -> None:
+            results = self._metrics.close_epoch()
+            if not self.trainer.sanity_checking:
+                self.reporter.record(split, results)
+            if self.trainer.training or self._is_scoring_weights:
+                self.best.compare(split, results, {"train_loss", *self._metrics.training.options})
+
+        self._last.after_models_hook = report
+
+
+class _Last(Callback):
+    """No callback hook runs between the model's epoch-end hook and early stopping or the loggers.
+
+    So this callback, which runs just before the model, wraps the model's hook for one call.
+    """
+
+    after_models_hook: Callable[[], None]
+
+    def on_train_epoch_end(self, trainer: Trainer, model: LightningModule) -> None:
+        self._wrap(model, "on_train_epoch_end")
+
+    def on_validation_epoch_end(self, trainer: Trainer, model: LightningModule) -> None:
+        self._wrap(model, "on_validation_epoch_end")
+
+    def on_test_epoch_end(self, trainer: Trainer, model: LightningModule) -> None:
+        self._wrap(model, "on_test_epoch_end")
+
+    def _wrap(self, model: LightningModule, hook: str) -> None:
+        models_own, patch = getattr(model, hook), ExitStack()
+
+        def once() -> None:
+            patch.close()
+            models_own()
+            self.after_models_hook()
+
+        patch.enter_context(internals.patch_method(model, hook, once))
