@@ -1,4 +1,4 @@
-"""Whole batches, each loaded under its own seed: by a trainer, by its loader workers or by a data host."""
+"""Whole batches, each loaded under its own seed: so it is the same in whichever process loads it."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -10,37 +10,43 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from lightning_byoc.data.seeds import seeded
 
-# A batch, with the two numbers of its Share.
+# A batch, with the two numbers of its BatchWeight.
 Loaded = tuple[Any, int, int]
 
 
 @dataclass(frozen=True)
-class Share:
+class BatchWeight:
     """This rank's samples in one step, out of all ranks'. With none, its batch is only a filler."""
 
     samples: int
     total: int
+    # This rank's part of the gradient, where the samples could only be guessed.
+    given_share: float | None = None
+
+    @property
+    def share(self) -> float:
+        return self.samples / self.total if self.given_share is None else self.given_share
 
 
-class Ticket(NamedTuple):
+class BatchRequest(NamedTuple):
     indices: Any
     seed: int
-    share: Share
+    weight: BatchWeight
 
 
 class Batches(Dataset[Loaded]):
     def __init__(self, loader: DataLoader[Any]) -> None:
-        self.dataset, self._collate = loader.dataset, loader.collate_fn
+        self.dataset, self.collate = loader.dataset, loader.collate_fn
         self._batched = loader.batch_sampler is not None
 
-    def __getitem__(self, ticket: Ticket) -> Loaded:
-        return self.load(ticket.indices, ticket.seed), ticket.share.samples, ticket.share.total
+    def __getitem__(self, request: BatchRequest) -> Loaded:
+        return self.load(request.indices, request.seed), request.weight.samples, request.weight.total
 
     def load(self, indices: Any, seed: int) -> Any:
         if indices is None:
             return None
         with seeded(seed):
-            return self._collate(self._fetch(indices))
+            return self.collate(self._fetch(indices))
 
     def _fetch(self, indices: Any) -> Any:
         if not self._batched:
@@ -50,20 +56,20 @@ class Batches(Dataset[Loaded]):
         return [self.dataset[index] for index in indices]
 
 
-class Tickets:
+class BatchRequests:
     """A sampler whose epoch can be swapped under persistent workers."""
 
-    issue: Callable[[], Iterator[Ticket]]
+    issue: Callable[[], Iterator[BatchRequest]]
 
-    def __iter__(self) -> Iterator[Ticket]:
+    def __iter__(self) -> Iterator[BatchRequest]:
         return self.issue()
 
 
-def loader_like(original: DataLoader[Any], batches: Batches, tickets: Tickets) -> DataLoader[Any]:
+def loader_like(original: DataLoader[Any], batches: Batches, requests: BatchRequests) -> DataLoader[Any]:
     return DataLoader(
         batches,
         batch_size=None,
-        sampler=tickets,
+        sampler=requests,
         collate_fn=_unchanged,
         num_workers=original.num_workers,
         pin_memory=original.pin_memory,

@@ -1,68 +1,105 @@
-"""What the Trainer iterates over in place of a recipe's DataLoader: this rank's part of each step."""
+"""What the Trainer iterates over in place of a user's loader: this rank's part of each step."""
 
-import itertools
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
+from dataclasses import replace
 from functools import partial
+from inspect import isbuiltin
 from typing import Any
 
 import numpy as np
-import torch
-from lightning.pytorch.utilities.data import extract_batch_size
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 
-from lightning_byoc.contract.failure import JobError
-from lightning_byoc.data.batches import Batches, Loaded, Share, Ticket, Tickets, loader_like
-from lightning_byoc.data.order import Order
-from lightning_byoc.data.ranks import Ranks
-from lightning_byoc.data.schedule import Schedule
-from lightning_byoc.data.seeds import derive_seed, drop_spare_normal, seeded
+from lightning_byoc.checksums import bit_sum
+from lightning_byoc.data.batches import Batches, BatchRequest, BatchRequests, BatchWeight, Loaded, loader_like
+from lightning_byoc.data.sampler import EpochSampler
+from lightning_byoc.data.seeds import derive_seed, drop_spare_normal
+from lightning_byoc.data.shard_plan import ShardPlan
+from lightning_byoc.distributed import DistContext
+from lightning_byoc.stopwatch import Part
 
 
 class Loader:
-    def __init__(self, original: Any, ranks: Ranks, training: bool) -> None:
+    """It knows how far the epoch has got, and what each batch weighs."""
+
+    # Where the container decides the order of the samples.
+    order: EpochSampler | None = None
+
+    def __init__(self, original: Any, ranks: DistContext, training: bool) -> None:
         self.original, self.ranks, self.training = original, ranks, training
         self.epoch: int | None = None if training else 0
-        # How much of the epoch has been trained on. Prefetched batches do not count.
-        self.position = 0
+        # How much has been trained on, in which pass of this epoch. Prefetched batches do not count.
+        self.position = self.cycle = 0
         self.stride = 1
         self.shard_sizes: list[int] = []
+        # The weight of the batch in use, and the samples and the checksum of an evaluation so far.
+        self.weight = BatchWeight(1, 1)
+        self.scored = (0, 0)
         self.waited_seconds = 0.0
-        self._shares: deque[Share] = deque()
+        # Whether a rank with no samples still runs the model, and so needs a batch that is not stale.
+        self.needs_real_filler = False
+        # Whether the model takes its batches itself, through `dataloader_iter`.
+        self.counts_on_yield = False
+        # Whether a batch can be None, which tells Lightning to skip the step.
+        self.may_skip = True
+        self._fetched: deque[BatchWeight] = deque()
 
-    def begin(self, epoch: int, position: int = 0) -> None:
-        self.epoch, self.position = epoch, position
+    def begin(self, epoch: int, position: int = 0, cycle: int = 0) -> None:
+        self.epoch, self.position, self.cycle = epoch, position, cycle
+        self._fetched.clear()
 
     def steps_left(self) -> int:
         return len(self) - self.position
 
-    def consume(self) -> Share:
-        """Call once as each batch is used."""
+    def bookmark(self) -> Any:
+        """What this rank needs, besides the position, to go on without reading the epoch again."""
+        return None
+
+    def open_at(self, bookmark: Any) -> None:
+        """Go on from a bookmark, after `begin` has been given the position where it was made."""
+
+    def consume(self) -> bool:
+        """Count the oldest fetched batch as used. Return False if there is none."""
+        if not self._fetched:
+            return False
         self.position += self.stride
+        self.weight = self._fetched.popleft()
         drop_spare_normal()
-        return self._shares.popleft()
+        return True
 
     def __len__(self) -> int:
         raise NotImplementedError
 
     def __iter__(self) -> Iterator[Any]:
-        self._shares.clear()
         # Lightning makes an iterator before it knows the epoch; that one must load nothing.
-        if self.epoch is not None:
-            asked_at = time.monotonic()
-            for batch, share in self._steps(self.epoch, self.position if self.training else 0):
-                self._shares.append(share)
-                self.waited_seconds += time.monotonic() - asked_at
-                yield batch
-                asked_at = time.monotonic()
+        if self.epoch is None:
+            return
+        if not self.training:
+            self.begin(0)
+            self.scored = (0, 0)
+        elif self.position and self.shard_sizes and not self.steps_left():
+            self.begin(self.epoch, 0, self.cycle + 1)  # Lightning repeats a short loader beside a longer one
+        # A stream agrees with the other ranks as it loads, and that wait is counted already.
+        stopwatch, asked_at = self.ranks.stopwatch, time.monotonic()
+        for_ranks = stopwatch.total(Part.OTHER_RANKS)
+        for batch, weight in self._steps(self.epoch, self.position):
+            self._fetched.append(weight)
+            if self.counts_on_yield:
+                self.consume()
+            if weight.samples and not self.training:
+                self.scored = (self.scored[0] + weight.samples, self.scored[1] + bit_sum(batch))
+            self.waited_seconds += (waited := time.monotonic() - asked_at)
+            stopwatch.waited(Part.DATA, waited - (stopwatch.total(Part.OTHER_RANKS) - for_ranks))
+            yield batch
+            asked_at, for_ranks = time.monotonic(), stopwatch.total(Part.OTHER_RANKS)
 
-    def _steps(self, epoch: int, position: int) -> Iterator[tuple[Any, Share]]:
+    def _steps(self, epoch: int, position: int) -> Iterator[tuple[Any, BatchWeight]]:
         raise NotImplementedError
 
     def __getattr__(self, name: str) -> Any:
-        # Recipes read `trainer.train_dataloader.dataset` and the like. Lightning must not find
-        # a loader state to save, because the position is the state.
+        # Lightning reads `sampler` and the like. It must not find a loader state to save,
+        # because the position is the state.
         if name.startswith("_") or name in ("original", "state_dict"):
             raise AttributeError(name)
         return getattr(self.original, name)
@@ -71,116 +108,100 @@ class Loader:
 class IndexedLoader(Loader):
     """Distributes an ordinary DataLoader over a map-style dataset."""
 
+    order: EpochSampler
+
     def __init__(
         self,
         original: DataLoader[Any],
-        order: Order,
-        schedule: Schedule,
-        ranks: Ranks,
+        order: EpochSampler,
+        plan: ShardPlan,
+        measure_shards: Callable[[int], tuple[int, ...]],
+        ranks: DistContext,
         training: bool,
         seed: int,
     ) -> None:
         super().__init__(original, ranks, training)
-        self.schedule, self.stride = schedule, schedule.stride
-        self.shard_sizes = list(schedule.shard_sizes)
-        self.needs_real_filler = False
-        self._order, self._seed = order, seed
-        self._batches, self._tickets = Batches(original), Tickets()
+        self.order, self.plan, self._measure_shards, self._seed = order, plan, measure_shards, seed
+        self.stride, self.shard_sizes = plan.stride, list(plan.shard_sizes)
+        self.may_skip = original.collate_fn is not default_collate and not isbuiltin(original.collate_fn)
+        # Beside other training loaders, a rank that gets none of a last batch repeats a sample instead.
+        self.pads = False
+        self.batches, self._requests = Batches(original), BatchRequests()
         # With neither workers nor pinning, a DataLoader would only add overhead.
         plain = not original.num_workers and not original.pin_memory
-        workers = None if plain else loader_like(original, self._batches, self._tickets)
-        self._load: Callable[[int], Iterator[Loaded]] = lambda _: (
-            map(self._batches.__getitem__, self._tickets) if workers is None else iter(workers)
+        workers = None if plain else loader_like(original, self.batches, self._requests)
+        # Turns an epoch's requests into its batches. An extension may load them somewhere else.
+        self.load: Callable[[BatchRequests], Iterator[Loaded]] = lambda requests: (
+            map(self.batches.__getitem__, requests) if workers is None else iter(workers)
         )
 
-    def load_through(self, feed: Any, made_in_epoch: int) -> None:
-        """Let data hosts load the batches. They call `train_dataloader` as it was called here."""
-        about = {"made_in_epoch": made_in_epoch, "size": self._order.size}
-        pin = self.original.pin_memory and torch.cuda.is_available()
-        self._load = lambda epoch: feed.load(
-            iter(self._tickets), self._batches.__getitem__, about | {"epoch": epoch}, pin
-        )
+    def plan_epoch(self, epoch: int) -> None:
+        """A curriculum, or a sampler that packs by tokens, changes the length. Every rank must call this."""
+        self.plan = replace(self.plan, shard_sizes=self._measure_shards(len(self.order.for_epoch(epoch))))
+        self.shard_sizes = list(self.plan.shard_sizes)
 
     def __len__(self) -> int:
         """The same on every rank, though in validation a rank with less data ends sooner."""
-        return self.schedule.steps_from(0)
+        return self.plan.steps_from(0)
 
     def steps_left(self) -> int:
-        return self.schedule.steps_from(self.position)
+        return self.plan.steps_from(self.position)
 
-    def _steps(self, epoch: int, position: int) -> Iterator[tuple[Any, Share]]:
-        self._tickets.issue = partial(self._issue, epoch, position)
-        previous = self._borrowed_filler() if self.ranks.in_step and 0 in self.shard_sizes else None
-        # Every stage of a pipeline runs an evaluation step, and only the last one's counts.
-        counts = self.training or self.ranks.stage == self.ranks.stages - 1
-        for batch, samples, total in self._load(epoch):
-            previous = previous if batch is None and not samples else batch
-            yield previous, Share(samples if counts else 0, total)
+    def read_own_part(self) -> Iterator[Any]:
+        """This rank's batches of the current epoch, for user code that reads the loader itself."""
+        requests = BatchRequests()
+        requests.issue = partial(self._issue, self.epoch or 0, 0, 0)
+        return (batch for batch, samples, _ in loader_like(self.original, self.batches, requests) if samples)
+
+    def _steps(self, epoch: int, position: int) -> Iterator[tuple[Any, BatchWeight]]:
+        self.batches.collate = self.original.collate_fn  # a hook may have replaced it
+        self._requests.issue = partial(self._issue, epoch, self.cycle, position)
+        filler = self._borrowed_filler() if self.ranks.lockstep and 0 in self.shard_sizes else None
+        # Where all ranks of a replica run a step to its end, the metrics of only one of them count.
+        if self.ranks.repeats_steps:
+            counts = self.ranks.model_parallel_rank == 0
+        else:
+            counts = self.training or self.ranks.model_parallel_rank == self.ranks.model_parallel_size - 1
+        for batch, samples, total in self.load(self._requests):
+            filler = filler if batch is None else batch
+            yield (
+                batch if samples else filler,
+                BatchWeight(samples, total) if counts else BatchWeight(0, total, samples / (total or 1)),
+            )
 
     def _borrowed_filler(self) -> Any:
         """For the ranks of a host that has no samples, and must run the model all the same."""
-        lender = self.shard_sizes.index(max(self.shard_sizes)) * self.schedule.ranks_per_shard
-        first = next(self._issue(0, 0), None) if self.ranks.rank == lender else None
-        return self.ranks.broadcast(first and self._batches[first][0], lender)
+        lender = self.shard_sizes.index(max(self.shard_sizes)) * self.plan.ranks_per_shard
+        first = next(self._issue(0, 0, 0), None) if self.ranks.rank == lender else None
+        return self.ranks.broadcast(first and self.batches[first][0], lender)
 
-    def _issue(self, epoch: int, first: int) -> Iterator[Ticket]:
-        order, schedule = self._order.for_epoch(epoch), self.schedule
-        shard = self.ranks.replica // schedule.ranks_per_shard
-        for position in range(first, first + schedule.steps_from(first) * self.stride, self.stride):
-            span = schedule.span(self.ranks.replica, position)
-            share = self._share(order, span, position)
-            if not (span or self.training or self.ranks.in_step):
+    def _issue(self, epoch: int, cycle: int, first: int) -> Iterator[BatchRequest]:
+        order, plan = self.order.for_epoch(epoch, cycle), self.plan
+        shard = self.ranks.replica // plan.ranks_per_shard
+        for position in range(first, first + plan.steps_from(first) * self.stride, self.stride):
+            span = plan.span(self.ranks.replica, position)
+            weight = self._weight(order, span, position)
+            if not (span or self.training or self.ranks.lockstep):
                 return
-            if not span and (self.needs_real_filler or position == first):
-                span = range(min(schedule.batch_size, len(order)))
+            if not span and (self.pads or not self.training):
+                span = range(min(plan.smallest_batch, len(order)))
+            elif not span and (self.needs_real_filler or position == first):
+                span = range(min(plan.batch_size, len(order)))
             indices = order[span.start : span.stop]
             indices = indices.tolist() if isinstance(indices, np.ndarray) else list(indices)
-            seed = derive_seed(self._seed, "batch", self.training, epoch, shard, span.start)
-            yield Ticket((indices[0] if self._order.of_batches else indices) if span else None, seed, share)
+            seed = derive_seed(
+                self._seed, "batch", self.training, epoch, shard, cycle * len(order) + span.start
+            )
+            yield BatchRequest(
+                (indices[0] if self.order.of_batches else indices) if span else None, seed, weight
+            )
 
-    def _share(self, order: Any, span: range, position: int) -> Share:
-        if self._order.of_batches and len(self.schedule.shard_sizes) == 1:
-            sizes = [len(b) if isinstance(b, list) else 1 for b in order[position : position + self.stride]]
-            return Share(sizes[span.start - position] if span else 0, sum(sizes))
-        return Share(len(span), self.schedule.samples_at(position))
-
-
-class StreamLoader(Loader):
-    """Passes on an iterable, which must split its data among ranks itself, and evens out its ends."""
-
-    def __init__(self, original: Any, ranks: Ranks, training: bool, steps: int | None, seed: int) -> None:
-        super().__init__(original, ranks, training)
-        self._length, self._seed = steps, seed
-
-    def __len__(self) -> int:
-        if self._length is None:
-            raise TypeError("this iterable has no length")
-        return self._length
-
-    def _steps(self, epoch: int, position: int) -> Iterator[tuple[Any, Share]]:
-        if set_epoch := getattr(getattr(self.original, "dataset", None), "set_epoch", None):
-            set_epoch(epoch)
-        batches, previous, end = self._seeded_batches(epoch), None, object()
-        for _ in range(position):
-            previous = next(batches, previous)
-        while True:
-            batch: Any = next(batches, end)
-            samples = 0 if batch is end else extract_batch_size(batch)
-            total = sum(self.ranks.gather(samples)) if self.training or self.ranks.in_step else samples
-            if not total:
-                return
-            if (previous := previous if batch is end else batch) is None:
-                raise JobError("the data gave this rank no batch at all.")
-            yield previous, Share(samples, total)
-
-    def _seeded_batches(self, epoch: int) -> Iterator[Any]:
-        """The same seeds on every rank, so that a stream can shuffle first and then take its share."""
-        with seeded(derive_seed(self._seed, "stream", self.training, epoch)):
-            batches = iter(self.original)
-        for number in itertools.count():
-            with seeded(derive_seed(self._seed, "stream", self.training, epoch, number)):
-                try:
-                    batch = next(batches)
-                except StopIteration:
-                    return
-            yield batch
+    def _weight(self, order: Any, span: range, position: int) -> BatchWeight:
+        if self.pads:
+            sizes = [len(self.plan.span(replica, position)) or 1 for replica in range(self.ranks.replicas)]
+            return BatchWeight(sizes[self.ranks.replica], sum(sizes))
+        if self.order.of_batches and len(self.plan.shard_sizes) == 1:
+            batches = order[position : position + self.stride]
+            sizes = [len(batch) if isinstance(batch, Sized) else 1 for batch in batches]
+            return BatchWeight(sizes[span.start - position] if span else 0, sum(sizes))
+        return BatchWeight(len(span), self.plan.samples_at(position))

@@ -49,10 +49,14 @@ def seeded(seed: int) -> Iterator[None]:
     # Copying NumPy's state out and in would take a twentieth of a small model's step, so it is swapped.
     spare = _SPARE_GENERATORS.pop() if _SPARE_GENERATORS else np.random.MT19937(0)
     _NUMPY.set_bit_generator(spare)
+    # A dataset that calls `torch.manual_seed` would also reset the dropout on the GPU.
+    gpus = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
     _seed_on_cpu(seed)
     try:
         yield
     finally:
+        if gpus is not None:
+            torch.cuda.set_rng_state(gpus)
         torch.set_rng_state(torchs)
         _NUMPY.set_bit_generator(numpys)
         random.setstate(pythons)

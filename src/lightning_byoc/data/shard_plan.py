@@ -1,14 +1,14 @@
 """The arithmetic of an epoch: which positions in its order each rank takes at each step.
 
 A shard is a set of samples and the ranks that share it. Replicated data is one shard for all ranks;
-a ShardedByS3Key channel is one shard per host. A pipeline counts as one rank here.
+a ShardedByS3Key channel is one shard per host. Ranks that hold one replica together count as one.
 """
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Schedule:
+class ShardPlan:
     shard_sizes: tuple[int, ...]
     ranks_per_shard: int
     batch_size: int
@@ -31,15 +31,15 @@ class Schedule:
 
     def span(self, rank: int, position: int) -> range:
         """This rank's part of that step, as positions in its shard's order. It may be empty."""
-        shard, seat = divmod(rank, self.ranks_per_shard)
+        shard, rank_in_shard = divmod(rank, self.ranks_per_shard)
         taken = self._taken(self.shard_sizes[shard], position)
         needed = -(-taken // self.batch_size)
-        seats = max(1, needed, min(self.ranks_per_shard, taken // self.smallest_batch))
-        if seat >= seats:
+        ranks_used = max(1, needed, min(self.ranks_per_shard, taken // self.smallest_batch))
+        if rank_in_shard >= ranks_used:
             return range(0)
-        each, extra = divmod(taken, seats)
-        start = position + seat * each + min(seat, extra)
-        return range(start, start + each + (seat < extra))
+        each, extra = divmod(taken, ranks_used)
+        start = position + rank_in_shard * each + min(rank_in_shard, extra)
+        return range(start, start + each + (rank_in_shard < extra))
 
     def _taken(self, size: int, position: int) -> int:
         taken = min(self.stride, max(0, size - position))

@@ -1,0 +1,150 @@
+"""All the loaders of one Trainer: where training has got to, and what the current batch weighs."""
+
+from contextlib import AbstractContextManager
+from itertools import chain
+from typing import Any
+
+from lightning import Trainer
+from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
+
+from lightning_byoc import extension, internals
+from lightning_byoc.data.batches import BatchWeight
+from lightning_byoc.data.distribute import distribute
+from lightning_byoc.data.loaders import IndexedLoader, Loader
+from lightning_byoc.data.moved_folder import with_moved_folder
+from lightning_byoc.data.seeds import derive_seed, seeded
+from lightning_byoc.data.view import users_own
+from lightning_byoc.distributed import DistContext
+from lightning_byoc.protocols import StateDict
+from lightning_byoc.sagemaker.failure import JobError
+from lightning_byoc.worker import Worker
+
+
+class JobLoaders:
+    def __init__(self, trainer: Trainer, worker: Worker, ranks: DistContext) -> None:
+        self._trainer, self._ranks = trainer, ranks
+        self._worker, self.may_split = worker, internals.distributes_samplers(trainer)
+        # The order of the samples and all other random numbers derive from this. A script may set its own.
+        self.seed = worker.settings.seed
+        folders = {name: channel.folder for name, channel in worker.job.channels.items()} | {
+            "": worker.job.source_dir
+        }
+        self._folders = {name: str(folder.resolve()) for name, folder in folders.items()}
+        self._in_use: list[Loader] = []
+
+    @property
+    def train(self) -> list[Loader]:
+        return internals.loaders_in_use(self._trainer, training=True)
+
+    @property
+    def weight(self) -> BatchWeight:
+        """The weight of the current batch. Where several loaders make it up, the first one decides."""
+        return self._in_use[0].weight if self._in_use else BatchWeight(1, 1)
+
+    @property
+    def model_fetches(self) -> bool:
+        """Whether the step takes `dataloader_iter`, and fetches its batches itself."""
+        return any(loader.counts_on_yield for loader in self._in_use)
+
+    def making_train_loader(self) -> AbstractContextManager[None]:
+        """A `train_dataloader` that draws random numbers must draw the same on every rank and restart."""
+        return seeded(derive_seed(self.seed, "loader", internals.loader_epoch(self._trainer)))
+
+    def distribute(self, original: Any, needs_real_filler: bool) -> Loader:
+        """Wrap one of the user's loaders. Every rank must call this."""
+        trainer = self._trainer
+        split = "train" if trainer.training else "test" if trainer.testing else "validation"
+        loader = distribute(users_own(original), split, self._worker, self._ranks, self.seed, self.may_split)
+        step = getattr(trainer.lightning_module, "training_step" if trainer.training else f"{split}_step")
+        loader.counts_on_yield = is_param_in_hook_signature(step, "dataloader_iter", explicit=True)
+        if trainer.training:
+            loader.needs_real_filler = needs_real_filler or loader.counts_on_yield
+            # Skipping takes a collective, so one rank's own collate_fn must not decide it.
+            loader.may_skip = any(self._ranks.gather(loader.may_skip))
+            for installed in extension.installed():
+                installed.adapt_loader(loader, internals.loader_epoch(trainer))
+        return loader
+
+    def begin_epoch(self) -> None:
+        trainer, loaders = self._trainer, self.train
+        if len(loaders) > 1 and (self._ranks.cluster.data_hosts or not all(it.shard_sizes for it in loaders)):
+            raise JobError(
+                "several training loaders must each be a DataLoader over a map-style dataset, and cannot be "
+                "used with data-group. Join the datasets into one."
+            )
+        resized = False
+        for loader in loaders:
+            if loader.order and loader.epoch is None:
+                loader.order.skip_epochs(range(internals.loader_epoch(trainer), trainer.current_epoch + 1))
+            if isinstance(loader, IndexedLoader):
+                steps, loader.pads = len(loader), len(loaders) > 1
+                loader.plan_epoch(trainer.current_epoch)
+                resized |= steps != len(loader)
+            loader.begin(trainer.current_epoch)
+        if resized:
+            internals.measure_epoch(trainer)
+
+    def begin_evaluation(self) -> None:
+        for loader in internals.evaluation_loaders(self._trainer):
+            if isinstance(loader, IndexedLoader):
+                loader.plan_epoch(0)
+
+    def select(self, dataloader_idx: int = 0) -> None:
+        self._in_use = internals.loaders_in_use(self._trainer, self._trainer.training, dataloader_idx)
+
+    def advance(self, batch: Any, dataloader_idx: int) -> Any:
+        """Count the next batch as used, and return it. If any rank's is None, all ranks skip the step."""
+        self.select(dataloader_idx)
+        counted = [loader.consume() for loader in self._in_use]
+        if any(counted) and self._trainer.training and self._in_use[0].may_skip:
+            return None if self._ranks.all_reduce_max(batch is None)[0] else batch
+        return batch
+
+    def take_waited_seconds(self) -> float:
+        """How long training has waited for its batches since the last call."""
+        waited = sum(loader.waited_seconds for loader in self.train)
+        for loader in self.train:
+            loader.waited_seconds = 0
+        return waited
+
+    def validation_summary(self) -> dict[str, int]:
+        """Tells the data of the validation that is ending from other data. Every rank must call this."""
+        loaders = internals.evaluation_loaders(self._trainer)
+        scored = [pair for own in self._ranks.gather([loader.scored for loader in loaders]) for pair in own]
+        return {
+            "samples": sum(samples for samples, _ in scored),
+            "checksum": sum(bits for _, bits in scored) % 2**62,
+            "stride": sum(loader.stride for loader in loaders),
+        }
+
+    def state_dict(self) -> StateDict:
+        first, *others = [
+            {"position": it.position, "cycle": it.cycle, "stride": it.stride, "shard_sizes": it.shard_sizes}
+            for it in self.train
+        ]
+        return first | {"other_loaders": others, "at_last_batch": internals.at_last_batch(self._trainer)}
+
+    def bookmarks(self) -> list[Any]:
+        return [(loader.bookmark(), self._folders) if loader.bookmark() else None for loader in self.train]
+
+    def seek(self, saved: StateDict, bookmarks: list[Any]) -> bool:
+        """Move to where a checkpoint's epoch was. Return whether that epoch goes on, or starts again."""
+        trainer, loaders, places = self._trainer, self.train, [saved, *saved.get("other_loaders", [])]
+        then, now = [it["shard_sizes"] for it in places], [loader.shard_sizes for loader in loaders]
+        goes_on = saved["at_last_batch"] or then == now
+        for loader, place in zip(loaders, places, strict=False) if goes_on else ():
+            loader.begin(trainer.current_epoch, place["position"], place.get("cycle", 0))
+        for loader, bookmark in zip(loaders, bookmarks, strict=False) if goes_on else ():
+            place, folders = bookmark or (None, {})
+            for name, folder in folders.items():
+                place = with_moved_folder(place, folder, self._folders.get(name, folder))
+            loader.open_at(place)
+        if then != now or [it["stride"] for it in places] != [loader.stride for loader in loaders]:
+            done = max((it.cycle + 1) * len(it) - it.steps_left() for it in loaders)
+            internals.recount_batches(trainer, max(map(len, loaders)) if saved["at_last_batch"] else done)
+        if not goes_on:
+            self._ranks.print(
+                f"Warning: the training data had {[*chain(*then)]} samples and now has {[*chain(*now)]}, "
+                f"so epoch {trainer.current_epoch + 1} starts again."
+            )
+        return bool(goes_on)

@@ -1,0 +1,102 @@
+"""An epoch's order, which depends on the seed and the epoch alone and is the same on every rank."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.fabric.utilities.data import sized_len
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SequentialSampler
+
+from lightning_byoc.data.seeds import derive_seed, seeded
+
+
+class EpochSampler:
+    """Stands in for a DataLoader's sampler."""
+
+    def __init__(self, loader: DataLoader[Any], seed: int) -> None:
+        batches: Any = loader.batch_sampler
+        plain = type(batches) is BatchSampler
+        self._seed = seed
+        self._latest: tuple[Any, list[Any]] = (None, [])
+        self._sampler: Any = batches.sampler if plain else loader.sampler if batches is None else batches
+        # With a custom batch sampler or `batch_size=None`, each entry of the order is a whole batch.
+        self.of_batches = not plain
+        self.batch_size: int = batches.batch_size if plain else 1
+        self.drop_last: bool = plain and batches.drop_last
+        self.name = type(self._sampler).__name__
+        # A DistributedSampler only means "split this among the ranks", which happens anyway.
+        self._counted: Any = (
+            self._sampler.dataset if type(self._sampler) is DistributedSampler else self._sampler
+        )
+        self.has_length = sized_len(self._counted) is not None
+
+    @property
+    def own_split(self) -> tuple[int | None, int] | None:
+        """The rank and the number of ranks, if the sampler gives only one rank's part of the data."""
+        for part in () if type(self._sampler) is DistributedSampler else _with_inner(self._sampler):
+            replicas = getattr(part, "num_replicas", None) or getattr(part, "world_size", None)
+            if isinstance(replicas, int) and replicas > 1:
+                return getattr(part, "rank", None), replicas
+        return None
+
+    @property
+    def size(self) -> int:
+        """A hook may change the dataset's length between epochs."""
+        return len(self._counted)
+
+    def for_epoch(self, epoch: int, cycle: int = 0) -> Any:
+        """Dataset indices, as a range, an array or a list.
+
+        `cycle` counts the passes that a short loader makes in one epoch, beside a longer one.
+        """
+        sampler, kind = self._sampler, type(self._sampler)
+        seed = derive_seed(self._seed, "order", epoch, *([cycle] if cycle else []))
+        if kind is SequentialSampler or (kind is DistributedSampler and not sampler.shuffle):
+            return range(self.size)
+        if kind is DistributedSampler or (
+            kind is RandomSampler and not sampler.replacement and self.size == len(sampler.data_source)
+        ):
+            # NumPy promises never to change this generator's stream, so an upgrade keeps the order.
+            return np.random.RandomState(seed).permutation(self.size)
+        if self._latest[0] != (epoch, cycle):
+            self._latest = (epoch, cycle), self._draw(epoch, seed)
+        return self._latest[1]
+
+    def skip_epochs(self, epochs: range) -> None:
+        """Bring a user's sampler up to date on resume. It may count epochs, or keep its own generator."""
+        if not type(self._sampler).__module__.startswith("torch."):
+            for epoch in epochs:
+                self.for_epoch(epoch)
+
+    def _draw(self, epoch: int, seed: int) -> list[Any]:
+        for part in _with_inner(self._sampler):
+            if set_epoch := getattr(part, "set_epoch", None):
+                set_epoch(epoch)
+            if isinstance(generator := getattr(part, "generator", None), torch.Generator):
+                generator.manual_seed(seed)
+        with seeded(seed):
+            # A sampler may yield the same list again and again, refilled.
+            return [entry.copy() if isinstance(entry, list) else entry for entry in self._sampler]
+
+
+class RankSampler:
+    """One rank's part of an epoch's order. Unlike a DistributedSampler, it repeats no sample."""
+
+    def __init__(self, order: EpochSampler, rank: int, num_replicas: int) -> None:
+        self.order, self.rank, self.num_replicas, self._epoch = order, rank, num_replicas, 0
+
+    def set_epoch(self, epoch: int) -> None:
+        self._epoch = epoch
+
+    def __len__(self) -> int:
+        return len(range(self.rank, self.order.size, self.num_replicas))
+
+    def __iter__(self) -> Iterator[Any]:
+        indices = self.order.for_epoch(self._epoch)[self.rank :: self.num_replicas]
+        yield from indices.tolist() if isinstance(indices, np.ndarray) else indices
+
+
+def _with_inner(sampler: Any) -> tuple[Any, Any]:
+    """A batch sampler may draw from another sampler."""
+    return sampler, getattr(sampler, "sampler", None)
