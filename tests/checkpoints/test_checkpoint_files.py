@@ -1,6 +1,8 @@
 """The checkpoint folder: what goes into it, and which file a restart trusts."""
 
+import gc
 import shutil
+import time
 from collections import deque
 from pathlib import Path
 
@@ -8,17 +10,19 @@ import numpy as np
 import pytest
 import torch
 
-from lightning_byoc.checkpoints.folder import Folder, checkpoints_in
-from lightning_byoc.checkpoints.plain import from_plain, to_plain
-from lightning_byoc.contract.failure import JobError
-from support import PROBE
-from support.jobs import assert_same_result, trouble
+from lightning_byoc.checkpoints.file_names import checkpoints_in
+from lightning_byoc.checkpoints.latest import _open
+from lightning_byoc.checkpoints.serialization import from_plain, to_plain
+from lightning_byoc.checkpoints.writer import CheckpointWriter
+from lightning_byoc.sagemaker.failure import JobError
+from support import PROBE, REPOSITORY
+from support.jobs import assert_same_result, fault
 
 SHORT = {"recipe": PROBE, "epochs": 2, "batch-size": 4, "dropout": 0.2, "checkpoint-every-steps": 2}
 
 
 def killed_at_step_9(job, **keywords):
-    first = job(SHORT, variables=trouble("die", step=9), **keywords)
+    first = job(SHORT, variables=fault("die", step=9), **keywords)
     first.interrupt()
     return first
 
@@ -80,7 +84,7 @@ def test_resume_from_reads_a_channel_until_the_job_has_checkpoints_of_its_own(jo
     shutil.copytree(killed_at_step_9(job).hosts[0].checkpoints, earlier / "some-job")
     before = sorted(earlier.rglob("*"))
     hyperparameters, channels = SHORT | {"resume-from": "earlier"}, {"earlier": earlier}
-    second = job(hyperparameters, channels=channels, variables=trouble("die", step=15))
+    second = job(hyperparameters, channels=channels, variables=fault("die", step=15))
     second.interrupt()
     third = second.restarted(job).succeed()
     assert "Resuming from step 8" in second.log and "Resuming from step 14" in third.log
@@ -105,12 +109,24 @@ def test_a_folder_that_cannot_be_written_fails_before_training(job):
 
 
 def test_pruning_spares_what_is_uploading_and_the_newest_that_s3_has(tmp_path):
-    folder = Folder(tmp_path, 0, [])
+    folder = CheckpointWriter(tmp_path, 0, [])
     for step in range(1, 8):
         folder.write({}, step)
         if suffix := {1: "uploaded", 2: "uploaded", 3: "uploading"}.get(step):
             Path(f"{checkpoints_in(tmp_path)[0]}.sagemaker-{suffix}").touch()
     assert [file.stem[-1] for file in checkpoints_in(tmp_path)] == list("76532")
+
+
+@pytest.mark.slow
+def test_a_stop_waits_for_its_upload_longer_than_the_15_seconds_of_a_finished_job(job):
+    stopping = job({"recipe": PROBE, "epochs": 2, "batch-size": 4}, variables=fault("stop", step=3))
+    (host,) = stopping.hosts
+    (host.checkpoints / "earlier.sagemaker-uploaded").touch()
+    stopping.start().run_until(lambda: checkpoints_in(host.checkpoints))
+    time.sleep(20)
+    assert host.status is None
+    Path(f"{checkpoints_in(host.checkpoints)[0]}.sagemaker-uploaded").touch()
+    assert stopping.wait() == [143]
 
 
 def test_a_large_checkpoint_holds_the_step_that_it_was_taken_at(job):
@@ -124,7 +140,7 @@ def test_a_large_checkpoint_holds_the_step_that_it_was_taken_at(job):
 
 
 def test_a_write_that_fails_behind_training_is_reported(tmp_path):
-    folder = Folder(tmp_path / "gone", 0, [])
+    folder = CheckpointWriter(tmp_path / "gone", 0, [])
     folder.write({"large": torch.zeros(2**23)}, 1)
     with pytest.raises(JobError, match="cannot write a checkpoint"):
         folder.wait_for_upload(0)
@@ -138,3 +154,17 @@ def test_arrays_and_paths_survive_a_weights_only_load(tmp_path):
     assert loaded["recent"].maxlen == 5
     with pytest.raises(JobError, match=r"checkpoint\['odd'\] holds a range"):
         to_plain({"odd": range(3)})
+
+
+@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs Linux")
+def test_the_optimizer_does_not_keep_the_pages_of_the_weights_or_the_best_weights(tmp_path):
+    (file,) = checkpoints_in(REPOSITORY / "tests/formats/1/checkpoints")
+    content = _open(copy := Path(shutil.copy(file, tmp_path)))
+
+    def mappings():
+        gc.collect()
+        return Path("/proc/self/maps").read_text().count(str(copy))
+
+    assert mappings() == 3
+    del content["state_dict"], content["lightning_byoc"]["best"]
+    assert mappings() == 1

@@ -1,55 +1,105 @@
 """Checkpoints hold only what `torch.load(weights_only=True)` accepts, so opening one runs no code."""
 
 import copy
+import inspect
 import io
-from collections import Counter, OrderedDict, deque
-from collections.abc import Callable
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from lightning.fabric.utilities.data import AttributeDict
 
-from lightning_byoc.contract.failure import JobError
+from lightning_byoc.sagemaker.failure import JobError
 
+# A checkpoint is Lightning's, with the container's own state under this key.
+OWN_KEY = "lightning_byoc"
 _KIND = "__byoc_kind__"
 _SCALARS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
 _MAPPINGS, _SEQUENCES = (dict, OrderedDict, Counter), (list, tuple, set)
+_FACTORIES = {kind.__name__: kind for kind in (*_MAPPINGS, *_SEQUENCES, deque, int, float, str, bool)}
+
+Snapshot = Callable[[torch.Tensor], torch.Tensor]
 
 
-def to_plain(
-    value: Any, where: str = "checkpoint", snapshot: Callable[[torch.Tensor], torch.Tensor] | None = None
-) -> Any:
+class Unsaveable(JobError):
+    pass
+
+
+def to_plain(value: Any, where: str = "checkpoint", snapshot: Snapshot | None = None) -> Any:
     """With `snapshot`, which copies a tensor, the result shares no memory with the original."""
+    inner = partial(to_plain, where=where, snapshot=snapshot)
     if isinstance(value, torch.Tensor):
         return snapshot(value) if snapshot else value
     if type(value) in _SCALARS:
         return value
     if type(value) in _MAPPINGS:
         return _refilled(
-            value, {to_plain(k, where): to_plain(v, f"{where}[{k!r}]", snapshot) for k, v in value.items()}
+            value, {inner(key): inner(it, where=f"{where}[{key!r}]") for key, it in value.items()}
         )
     if type(value) in _SEQUENCES:
-        return type(value)(to_plain(item, where, snapshot) for item in value)
+        return type(value)(map(inner, value))
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         np.save(buffer := io.BytesIO(), value)
         return {_KIND: "array", "npy": torch.frombuffer(bytearray(buffer.getvalue()), dtype=torch.uint8)}
-    if isinstance(value, np.generic):
-        return to_plain(value.item(), where)
-    if isinstance(value, Path):
-        return {_KIND: "path", "text": str(value)}
-    if isinstance(value, deque):
-        return {_KIND: "deque", "items": to_plain(list(value), where, snapshot), "maxlen": value.maxlen}
-    raise JobError(
+    match value:
+        case np.generic():
+            return inner(value.item())
+        case Path():
+            return {_KIND: "path", "text": str(value)}
+        case deque():
+            return {_KIND: "deque", "items": inner(list(value)), "maxlen": value.maxlen}
+        case defaultdict():
+            factory = next((name for name, it in _FACTORIES.items() if it is value.default_factory), None)
+            return {_KIND: "defaultdict", "items": inner(dict(value)), "factory": factory}
+        case AttributeDict():
+            return {_KIND: "attributes", "items": inner(dict(value))}
+    raise Unsaveable(
         f"{where} holds a {type(value).__name__}, which could not be loaded safely. "
         "Save tensors, arrays, numbers, text, and lists or dicts of them."
     )
+
+
+def without_functions(state: Any) -> Any:
+    """Some schedulers put a function in their state. A new scheduler has the same one already."""
+    if type(state) is dict:
+        return {key: without_functions(it) for key, it in state.items() if not inspect.isroutine(it)}
+    return [without_functions(item) for item in state] if type(state) is list else state
+
+
+def plain_hyperparameters(hyperparameters: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that `load_from_checkpoint` can be given with no help from us. A path becomes text."""
+    plain = {}
+    for name, value in hyperparameters.items():
+        with suppress(Unsaveable):
+            plain[name] = _builtin(value)
+    return plain
+
+
+def _builtin(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {_builtin(key): _builtin(item) for key, item in value.items()}
+    if isinstance(value, Sequence | set) and not isinstance(value, str | bytes):
+        kind: Any = type(value) if type(value) in _SEQUENCES else list
+        return kind(map(_builtin, value))
+    if isinstance(value, np.ndarray):
+        raise Unsaveable("an array would reach the constructor in its saved form.")
+    return str(value) if isinstance(value, Path) else to_plain(value)
 
 
 def tensor_bytes(value: Any) -> int:
     if type(value) in _MAPPINGS or type(value) in _SEQUENCES:
         return sum(map(tensor_bytes, value.values() if type(value) in _MAPPINGS else value))
     return value.numel() * value.element_size() if isinstance(value, torch.Tensor) else 0
+
+
+def raw_bytes(tensor: torch.Tensor) -> memoryview:
+    flat = tensor.detach().cpu().contiguous().as_strided((tensor.numel(),), (1,))
+    return flat.view(torch.uint8).numpy().data
 
 
 def from_plain(value: Any) -> Any:
@@ -64,6 +114,10 @@ def from_plain(value: Any) -> Any:
             return Path(value["text"])
         case "deque":
             return deque(from_plain(value["items"]), value["maxlen"])
+        case "defaultdict":
+            return defaultdict(_FACTORIES.get(value["factory"]), from_plain(value["items"]))
+        case "attributes":
+            return AttributeDict(from_plain(value["items"]))
     return _refilled(value, {key: from_plain(item) for key, item in value.items()})
 
 
@@ -71,5 +125,6 @@ def _refilled(mapping: Any, items: dict[Any, Any]) -> Any:
     # A copy keeps the layers' versions, which a state dict carries as an attribute.
     mapping = copy.copy(mapping)
     mapping.clear()
-    mapping.update(items)
+    for key, item in items.items():  # a Counter's `update` would add
+        mapping[key] = item
     return mapping

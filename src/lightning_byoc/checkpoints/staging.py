@@ -1,17 +1,21 @@
 """Copies of tensors in main memory. Most of a large copy's time goes to page faults, so these avoid them."""
 
+from copy import deepcopy
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 _HUGE_PAGE = 2**21
 
 
 def copy_to_cpu(tensor: Tensor) -> Tensor:
-    return Arena().copy(tensor)
+    return StagingBuffer().copy(tensor)
 
 
-class Arena:
+class StagingBuffer:
     """Memory that is touched once, ahead of time, and then holds one checkpoint after another."""
 
     def __init__(self) -> None:
@@ -26,7 +30,7 @@ class Arena:
 
     def copy(self, tensor: Tensor) -> Tensor:
         is_dense = tensor.layout is torch.strided and not tensor.is_quantized and tensor.is_contiguous()
-        if not is_dense or tensor.nbytes < _HUGE_PAGE:
+        if not is_dense or isinstance(tensor, DTensor) or tensor.nbytes < _HUGE_PAGE:
             return tensor.detach().to("cpu", copy=True)
         memory = self._memory[self._used :][: tensor.nbytes]
         # Rounded up, so that the next tensor is aligned whatever its type.
@@ -35,3 +39,11 @@ class Arena:
             # NumPy asks for huge pages, and torch does not.
             memory = np.empty(tensor.nbytes, np.uint8)
         return torch.from_numpy(memory).view(tensor.dtype).view(tensor.shape).copy_(tensor.detach())
+
+
+def weights_on_cpu(weights: dict[str, Any]) -> dict[str, Any]:
+    """A meta tensor, which stands for one on another rank, stays as it is."""
+    return {
+        name: copy_to_cpu(value) if isinstance(value, Tensor) and not value.is_meta else deepcopy(value)
+        for name, value in weights.items()
+    }

@@ -10,3 +10,8 @@ UPLOADING, UPLOADED = ".sagemaker-uploading", ".sagemaker-uploaded"
 
 def marker(file: Path, suffix: str) -> Path:
     return file.with_name(file.name + suffix)
+
+
+def remove_with_markers(file: Path) -> None:
+    for stale in (file, marker(file, UPLOADING), marker(file, UPLOADED)):
+        stale.unlink(missing_ok=True)

@@ -1,0 +1,79 @@
+"""Compare the ranks at a checkpoint. Their weights must agree, and what else differs is saved by rank."""
+
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from lightning_byoc.checksums import checksum
+from lightning_byoc.distributed import DistContext
+from lightning_byoc.protocols import StateDict
+from lightning_byoc.sagemaker.failure import NON_FINITE_ADVICE, JobError
+
+# A section of a checkpoint, and perhaps one key within it.
+Place = tuple[Any, ...]
+
+
+def check_finite(weights: Mapping[str, Any], model: nn.Module, step: int) -> None:
+    for name, parameter in model.named_parameters():
+        value = weights.get(name)
+        value = value.to_local() if isinstance(value, DTensor) else value
+        if (
+            parameter.requires_grad
+            and isinstance(value, torch.Tensor)
+            and value.numel()
+            and not value.is_meta
+        ):
+            ends = value.abs().max() if value.is_complex() else torch.stack(value.aminmax())
+            if not ends.isfinite().all():
+                raise JobError(
+                    f"the weights are no longer finite after {step} steps: '{name}' holds NaN or infinity, "
+                    f"so they were not saved. {NON_FINITE_ADVICE}"
+                )
+
+
+def check_replicas_agree(model: nn.Module, ranks: DistContext) -> None:
+    """Every rank must call this."""
+    parameters = dict(model.named_parameters())
+    everyones = ranks.gather({name: checksum(parameter) for name, parameter in parameters.items()})
+    for name in (
+        name for name in everyones[0] if any(it.get(name) != everyones[0][name] for it in everyones)
+    ):
+        # Two kinds of CPU may round differently, which is no fault.
+        own = parameters[name].detach().cpu()
+        agree = ranks.gather(
+            torch.allclose(own, ranks.broadcast(own, 0), rtol=1e-4, atol=1e-6, equal_nan=True)
+        )
+        if not all(agree):
+            raise JobError(
+                f"the ranks' weights have drifted apart: '{name}' differs between rank 0 and rank "
+                f"{agree.index(False)}. Something changes it in a way that depends on the rank or on its "
+                "batch, or computes its gradient outside training_step."
+            )
+
+
+def differences(checkpoint: StateDict, same: Collection[str], ranks: DistContext) -> dict[Place, Any]:
+    """Where this rank's checkpoint differs from rank 0's. `same` names what need not be compared."""
+    parts = {place: value for place, value in _parts(checkpoint) if not any(key in same for key in place)}
+    own = {place: checksum(value) for place, value in parts.items()}
+    firsts = ranks.broadcast(own, 0)
+    return {place: parts[place] for place in own if own[place] != firsts.get(place)}
+
+
+def apply_differences(checkpoint: StateDict, saved: Mapping[Place, Any]) -> None:
+    for (section, *key), value in saved.items():
+        if key:
+            checkpoint.setdefault(section, {})[key[0]] = value
+        else:
+            checkpoint[section] = value
+
+
+def _parts(checkpoint: StateDict) -> Iterator[tuple[Place, Any]]:
+    for section, content in checkpoint.items():
+        # Elsewhere a rank may have other keys than rank 0, so the section is compared as a whole.
+        if section in ("callbacks", "state_dict", "current_model_state"):
+            yield from (((section, key), value) for key, value in content.items())
+        else:
+            yield (section,), content

@@ -1,0 +1,31 @@
+"""The names in a checkpoint folder. A checkpoint is one `.ckpt` file, and a split model adds its shards."""
+
+import re
+from pathlib import Path
+
+_NAME = re.compile(r"checkpoint-(\d+)-step-\d+\.(ckpt|shard-\d+)")
+
+
+def checkpoint_name(sequence: int, step: int) -> str:
+    return f"checkpoint-{sequence:06d}-step-{step}.ckpt"
+
+
+def shard_name(checkpoint: str, rank: int) -> str:
+    return f"{Path(checkpoint).stem}.shard-{rank}"
+
+
+def checkpoint_of(file: Path) -> str:
+    """The name of the checkpoint that a file belongs to."""
+    return f"{file.stem}.ckpt"
+
+
+def sequence(name: str) -> int:
+    """Counts saves. Steps would not do: after a damaged checkpoint, a job saves the same step again."""
+    match = _NAME.fullmatch(name)
+    return int(match[1]) if match else 0
+
+
+def checkpoints_in(folder: Path, pattern: str = "*.ckpt") -> list[Path]:
+    """Newest first. The pattern `*` adds the shards."""
+    files = [file for file in folder.glob(pattern) if sequence(file.name)]
+    return sorted(files, key=lambda file: sequence(file.name), reverse=True)

@@ -1,0 +1,97 @@
+"""A job that goes on with another length, rate, data set or code, and state that must not be saved."""
+
+import math
+import shutil
+
+import pytest
+import torch
+
+from lightning_byoc.checkpoints.file_names import checkpoints_in
+from support import PROBE
+from support.jobs import assert_same_result, case, fault, listing
+
+pytestmark = pytest.mark.slow
+
+
+def one_cycles_last_rate(steps):
+    optimizer = torch.optim.SGD([torch.zeros(1)], 0.01)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=steps)
+    for _ in range(steps - 1):
+        optimizer.step()
+        schedule.step()
+    return schedule.get_last_lr()[0]
+
+
+@pytest.mark.parametrize(
+    ("change", "hosts", "steps", "cosine"),
+    [
+        ({"batch_size": 4}, 1, 4 * 13, False),
+        ({}, 2, 4 * 4, False),
+        ({"epochs": 6}, 1, 6 * 7, False),
+        ({"batch_size": 16}, 1, 4 * 4, True),
+    ],
+)
+def test_a_schedule_follows_the_new_length(job, change, hosts, steps, cosine):
+    first = case("Scheduled", epochs=4, batch_size=8, cosine=cosine, checkpoint_every_steps=1)
+    stopped = job(first, variables=fault("die", step=10)).interrupt()
+    done = stopped.restarted(job, hyperparameters=first | change, hosts=hosts).succeed()
+    expected = 0.01 * (1 + math.cos(math.pi * (steps - 1) / steps)) if cosine else one_cycles_last_rate(steps)
+    assert done.metrics[-2]["last_rate"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_max_time_can_be_raised(job):
+    first = job(case("Slow", epochs=3) | {"trainer.max-time": "00:00:00:01"}).succeed()
+    assert first.config["step"] < 21
+    assert first.restarted(job).succeed().config["step"] == first.config["step"]
+    longer = case("Slow", epochs=3) | {"trainer.max-time": "00:01:00:00"}
+    assert_same_result(first.restarted(job, hyperparameters=longer).succeed(), job(longer).succeed())
+
+
+@pytest.mark.parametrize("scheduler", ["", "epoch"])
+def test_ruined_weights_are_not_saved_and_resume_from_takes_a_lower_rate(job, scheduler):
+    common = case("Diverges", epochs=3, scheduler=scheduler, checkpoint_every_steps=1)
+    failed = job(common)
+    assert "'net.0.weight' holds NaN" in failed.fail()
+    assert checkpoints_in(failed.hosts[0].checkpoints)[0].name.endswith("step-9.ckpt")
+    lower = common | {"learning-rate": 0.01, "trainer.gradient-clip-val": 1}
+    assert (
+        "To go on with this change, use resume-from." in failed.restarted(job, hyperparameters=lower).fail()
+    )
+    done = job(
+        lower | {"resume-from": "earlier"}, channels={"earlier": failed.hosts[0].checkpoints}
+    ).succeed()
+    assert done.metrics[2]["rate"] == pytest.approx(0.01 * (0.9**2 if scheduler else 1))
+
+
+def test_one_overflow_is_left_to_the_gradient_scaler(job):
+    assert math.isfinite(job(case("OverflowsOnce", epochs=1)).succeed().metrics[0]["train_loss"])
+
+
+def test_a_best_score_from_other_validation_data_does_not_compete(job, tmp_path):
+    old, new = listing(tmp_path, range(5), range(100, 105))
+    # This monitor is the mean of the validation samples' numbers, so the old data's would stay the least.
+    common = {"recipe": PROBE, "monitor": "val/sample", "epochs": 2}
+    first = job(common, channels={"validation": old}).succeed()
+    same = first.restarted(job, hyperparameters=common | {"epochs": 3}, hosts=2).succeed()
+    assert (same.config["best_score"], same.warnings) == (2, [])
+    other = first.restarted(
+        job, hyperparameters=common | {"epochs": 3}, channels={"validation": new}
+    ).succeed()
+    assert other.config["best_score"] == 102 and "the validation data has changed" in other.warnings[0]
+
+
+def test_a_restart_with_edited_code_says_so(job, tmp_path):
+    recipe = shutil.copy(PROBE, tmp_path)
+    first = job({"recipe": recipe, "epochs": 1}).succeed()
+    assert not first.restarted(job).succeed().warnings
+    (tmp_path / "probe.py").write_text(PROBE.read_text().replace("nn.Tanh", "nn.ReLU"))
+    assert "the code has changed since" in first.restarted(job).succeed().warnings[0]
+
+
+def test_weights_that_drift_apart_fail_the_job_by_name(job):
+    assert "drifted apart: 'net.4.bias' differs between rank 0 and rank 1" in job(case("Drifts"), 2).fail()
+
+
+def test_an_attribute_that_cannot_be_saved_is_named_once(job):
+    (warning,) = job(case("HoldsALock", epochs=2, checkpoint_every_steps=1)).succeed().warnings
+    assert "model.lock changes during training but cannot be saved" in warning
