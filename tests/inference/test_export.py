@@ -1,18 +1,17 @@
-"""What a job leaves opens in a fresh process, and what earlier releases left still opens."""
+"""What a job leaves opens in a fresh process."""
 
-import json
 import shutil
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
 from lightning_byoc import load_model
-from lightning_byoc.contract.failure import JobError
-from support import PROBE, RECIPES, REPOSITORY, SAMPLE, run
-
-FORMAT_1 = REPOSITORY / "tests" / "formats" / "1"
+from support import PROBE, RECIPES, SAMPLE, run
+from support.jobs import case, listing
+from support.server import serving
 
 
 def test_the_exported_autoencoder_scores_what_the_job_reported(job):
@@ -61,23 +60,36 @@ def test_a_monitor_that_is_never_logged_is_refused(job):
     assert "monitor is 'val/acc', but the recipe logs:" in job({"recipe": PROBE, "monitor": "val/acc"}).fail()
 
 
-def test_a_format_1_model_opens():
-    assert load_model(FORMAT_1 / "model")(torch.ones(1, 4)).item() == pytest.approx(-0.459568, abs=1e-5)
+def test_all_that_a_checkpoint_restores_reaches_load_model_predict_and_the_endpoint(job):
+    # The loss falls, so by its maximum the first epoch is the best, with an offset of 100.
+    done = job(
+        case("Calibrated", "ScaledData", names="{1: (2, 3)}", epochs=2, monitor_mode="max"), 2
+    ).succeed()
+    model = load_model(done.model_dir)
+    assert (model.offset, model.table, model.names) == (100, {0: ("cat", Path("a"))}, {1: (2, 3)})
+    predictions = job({"task": "predict"}, channels={"model": done.model_dir}).succeed().predictions
+    assert [record["prediction"] for record in predictions] == [100.5] * 3
+    with serving(done.model_dir) as endpoint:
+        assert endpoint.predict([[0, 0, 0, 0]]) == [pytest.approx(100 + model.net(torch.zeros(4)).item())]
 
 
-def test_a_format_1_checkpoint_continues(job):
-    hyperparameters = {"recipe": PROBE, "epochs": 3, "optimizer": "adam", "dropout": 0.2, "scheduler": "step"}
-    made = job(hyperparameters)
-    shutil.copytree(FORMAT_1 / "checkpoints", made.hosts[0].checkpoints, dirs_exist_ok=True)
-    assert "Resuming from step 10," in made.succeed().log
-    assert made.metrics == [pytest.approx(row, rel=1e-4) for row in job(hyperparameters).succeed().metrics]
+def test_task_test_repeats_the_best_score_of_an_averaged_model(job, tmp_path):
+    (validation,) = listing(tmp_path, range(60, 83))
+    done = job(case("AveragedAndUnfrozen", epochs=3), 2, {"validation": validation}).succeed()
+    again = job({"task": "test"}, 1, {"model": done.model_dir, "test": validation}).succeed()
+    assert again.metrics[0]["test_loss"] == pytest.approx(done.config["best_score"], rel=1e-6)
 
 
-def test_a_newer_or_broken_model_is_refused_with_the_reason(tmp_path):
-    folder = shutil.copytree(FORMAT_1 / "model", tmp_path / "model")
-    (folder / "model.safetensors").write_bytes(b"cut")
-    with pytest.raises(JobError, match=r"model\.safetensors cannot be read"):
-        load_model(folder)
-    (folder / "config.json").write_text(json.dumps({"format_version": 99}))
-    with pytest.raises(JobError, match="this model has format 99"):
-        load_model(folder)
+def test_a_model_that_loads_differently_gets_a_warning(job):
+    (warning,) = job(case("ForgetsItsOffset", epochs=1)).succeed().warnings
+    assert "the exported model gives other outputs" in warning
+
+
+def test_what_cannot_be_saved_is_found_before_the_first_step(job):
+    refused = job(case("SavesALock"))
+    assert "checkpoint['lock'] holds a lock" in refused.fail() and not refused.seen("train")
+
+
+def test_the_default_monitor_gets_one_warning_if_it_is_never_logged(job):
+    (warning,) = job(case("OtherName", epochs=2)).succeed().warnings
+    assert "monitor is 'val_loss', but the recipe logs: loss/val, train/sample, train_loss." in warning

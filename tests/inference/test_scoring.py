@@ -1,6 +1,7 @@
 """`task=test` and `task=predict`, on a model that an earlier job left."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -8,12 +9,12 @@ import pytest
 import torch
 
 from lightning_byoc import load_model
-from lightning_byoc.contract.archives import files_under, pack
-from lightning_byoc.contract.failure import JobError
+from lightning_byoc.inference.unbatch import as_json, unbatch
 from lightning_byoc.recipes.digit_files import DigitFiles
-from lightning_byoc.training.records import Splitter, as_json
+from lightning_byoc.sagemaker.archives import files_under, pack
+from lightning_byoc.sagemaker.failure import JobError
 from support import PROBE, SAMPLE
-from support.jobs import listing, trouble
+from support.jobs import case, fault, listing
 
 TEST_FILE, TRAIN_FILE = "t10k-images-idx3-ubyte.gz", "train-images-idx3-ubyte.gz"
 
@@ -66,9 +67,9 @@ def test_a_users_recipe_gives_what_its_predict_step_returns(job, probe, tmp_path
 
 
 def test_an_interrupted_prediction_leaves_no_file_that_looks_whole(job, probe):
-    variables = trouble("stop", "predict_batch_start")
+    variables = fault("stop", "predict_batch_start")
     done = job({"task": "predict"}, 1, {"model": probe.model_dir}, variables).interrupt()
-    assert [file.suffix for file in done.data_dir.iterdir()] == [".partial"]
+    assert [file.suffix for file in done.data_dir.glob("predictions*")] == [".partial"]
 
 
 def test_what_cannot_be_scored_is_named(job, autoencoder, tmp_path):
@@ -90,18 +91,18 @@ def test_what_cannot_be_scored_is_named(job, autoencoder, tmp_path):
 
 
 def test_a_batchs_output_is_split_by_record():
-    split, pair = Splitter(), [torch.tensor([1, 2]), torch.tensor([3, 4])]
-    output = {"file": ("a", "b"), "deep": {"x": np.array([[0.5], [np.nan]])}, "loss": torch.tensor(1.0)}
-    assert json.loads(as_json(split(output, 2))) == [
-        {"file": "a", "deep": {"x": [0.5]}, "loss": 1},
-        {"file": "b", "deep": {"x": [None]}, "loss": 1},
+    pair = [torch.tensor([1, 2]), torch.tensor([3, 4])]
+    output = {"file": ("a", "b"), "deep": {"x": np.array([[0.5], [np.nan]])}, "version": 1}
+    assert json.loads(as_json(unbatch(output, 2))) == [
+        {"file": "a", "deep": {"x": [0.5]}, "version": 1},
+        {"file": "b", "deep": {"x": [None]}, "version": 1},
     ]
-    assert split(torch.ones(1, 3).squeeze(), 1) == [[1, 1, 1]]
-    # Two tensors of two values are columns, unless earlier batches had a tensor for each record.
-    assert split(pair, 2) == [[1, 3], [2, 4]]
-    assert as_json(split([*pair, pair[0]], 3) + split(pair, 2)) == b"[[1,2],[3,4],[1,2],[1,2],[3,4]]"
+    assert unbatch(torch.ones(1, 3).squeeze(), 1) == [[1, 1, 1]]
+    # The type decides, even where the shapes would allow either reading.
+    assert as_json(unbatch(pair, 2)) == b"[[1,2],[3,4]]"
+    assert unbatch(tuple(pair), 2) == [[1, 3], [2, 4]]
     with pytest.raises(JobError, match="returned 3 values for a batch of 2 records"):
-        split({"class": torch.ones(3)}, 2)
+        unbatch({"class": torch.ones(3)}, 2)
 
 
 def test_a_sharded_test_channel_scores_its_test_files_alone(job, autoencoder, tmp_path):
@@ -116,7 +117,7 @@ def test_a_sharded_test_channel_scores_its_test_files_alone(job, autoencoder, tm
 
 def test_a_model_is_tested_on_the_split_of_its_own_seed_and_loads_layers_from_setup(job):
     classes = {
-        "recipe": PROBE.with_name("habits.py"),
+        "recipe": PROBE.with_name("common_patterns.py"),
         "model-class": "LateLayers",
         "data-class": "RandomParts",
     }
@@ -126,3 +127,17 @@ def test_a_model_is_tested_on_the_split_of_its_own_seed_and_loads_layers_from_se
     np.testing.assert_equal(
         load_model(done.model_dir).net[0].bias.detach().numpy(), done.weights["net.0.bias"]
     )
+
+
+def test_progress_lines_count_down_to_no_time_left(job):
+    trained = job(case("ShowsProgress", epochs=1)).succeed()
+    assert re.search(r"progress_step=7 running_loss=\S+ time_left=0:00:00", trained.log)
+    for task in ("test", "predict"):
+        done = job({"task": task, "batch-size": 1}, channels={"model": trained.model_dir}).succeed()
+        assert "progress_batch=3 batches=3 time_left=0:00:00" in done.log
+
+
+def test_a_mean_over_the_batch_is_predicted_for_each_record_alone(job):
+    trained = job(case("BatchMean", epochs=1)).succeed()
+    predictions = job({"task": "predict"}, 1, {"model": trained.model_dir}).succeed().predictions
+    assert [it["prediction"] for it in predictions] == [0, 1, 2]

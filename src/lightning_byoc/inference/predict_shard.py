@@ -1,21 +1,23 @@
 """One worker's part of a prediction: every n-th batch, and where each of its records came from."""
 
 import itertools
+import math
 from collections import deque
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch.utilities.data import extract_batch_size
 from torch.utils.data import DataLoader, IterableDataset
 
-from lightning_byoc.contract.failure import JobError
+from lightning_byoc.sagemaker.failure import JobError
 
 
-class Portion:
-    def __init__(self, seat: int, seats: int, folder: Path | None, label: str) -> None:
+class PredictShard:
+    def __init__(self, rank: int, world_size: int, folder: Path | None, label: str) -> None:
         """`label` is the source of a record whose file is unknown."""
-        self._seat, self._seats, self._folder = seat, seats, folder
+        self._seat, self._seats, self._folder = rank, world_size, folder
         files = list(itertools.islice((f for f in folder.rglob("*") if f.is_file()), 2)) if folder else []
         self._source = self._relative(files[0]) if len(files) == 1 else label
         # The dataset positions of each batch that has been loaded and not yet scored.
@@ -27,12 +29,18 @@ class Portion:
             raise JobError(
                 "predict_dataloader must return one loader. Join several datasets with ConcatDataset."
             )
+        self._loader = loader
         indexed = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
         for rows, batch in (
             self._indexed(loader) if indexed and loader.batch_sampler else self._streamed(loader)
         ):
             self._pending.append(rows)
             yield batch
+
+    def count_batches(self) -> float:
+        """This worker's, or infinity for a stream that has no length."""
+        total = sized_len(self._loader)
+        return math.inf if total is None else len(range(self._seat, total, self._seats))
 
     def pair(self, records: Callable[[int], list[Any]]) -> Iterator[tuple[dict[str, Any], Any]]:
         """The origin and value of each record of the oldest batch. `records` is told how many it held."""

@@ -1,0 +1,1 @@
+"""Export a trained model, load it again, and score data with it."""

@@ -1,0 +1,39 @@
+"""`task=test`: score a trained model, with every sample counted once over all ranks."""
+
+from lightning import Trainer
+from lightning.pytorch.strategies import DDPStrategy
+
+from lightning_byoc.frontends.recipe import resolve_recipe
+from lightning_byoc.frontends.trainer import progress_bar, trainer_options
+from lightning_byoc.inference.load import TrainedWeights
+from lightning_byoc.inference.progress import ScoringProgress
+from lightning_byoc.sagemaker.failure import JobError
+from lightning_byoc.sagemaker.scoring import MODEL_CHANNEL
+from lightning_byoc.training.attach import attach
+from lightning_byoc.training.process import set_up_process
+from lightning_byoc.worker import Worker
+
+
+def evaluate(worker: Worker) -> bool:
+    ranks = set_up_process(worker)
+    ranks.init_process_group(worker)
+    recipe = resolve_recipe(worker.job)
+    model, data = recipe.build()
+    trainer: Trainer = Trainer(
+        accelerator="cuda" if worker.on_gpus else "cpu",
+        devices=ranks.per_host,
+        num_nodes=worker.job.cluster.num_nodes,
+        strategy=DDPStrategy(),
+        callbacks=[
+            TrainedWeights(worker.job.channels[MODEL_CHANNEL].folder, data),
+            ScoringProgress(lambda: sum(trainer.num_test_batches), is_shown=ranks.rank == 0),
+            *progress_bar(worker.job),
+        ],
+        **trainer_options(recipe, worker),
+    )
+    run = attach(trainer, worker, ranks)
+    trainer.test(model, datamodule=data, verbose=False)
+    if not run.reporter.rows:
+        raise JobError("the test gave no metric: there are no test samples, or test_step logs nothing.")
+    run.finish()
+    return True

@@ -1,0 +1,93 @@
+"""`task=predict`: each worker scores its own part of a channel, and hears nothing from any other."""
+
+import tempfile
+from functools import partial
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from filelock import FileLock
+from lightning import Callback, Trainer
+from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
+
+from lightning_byoc.data.seeds import derive_seed, seed_all
+from lightning_byoc.frontends.recipe import resolve_recipe
+from lightning_byoc.frontends.trainer import progress_bar, trainer_options
+from lightning_byoc.frontends.validate import defines
+from lightning_byoc.heartbeat import Heartbeat
+from lightning_byoc.inference.load import TrainedWeights
+from lightning_byoc.inference.predict_shard import PredictShard
+from lightning_byoc.inference.progress import ScoringProgress
+from lightning_byoc.inference.unbatch import answers, as_json
+from lightning_byoc.internals import patch_method
+from lightning_byoc.sagemaker.failure import JobError
+from lightning_byoc.sagemaker.scoring import MODEL_CHANNEL, predictions_file, scored_channel
+from lightning_byoc.stopwatch import Part
+from lightning_byoc.training.process import set_up_process
+from lightning_byoc.worker import Worker
+
+
+def predict(worker: Worker) -> bool:
+    job, heartbeat = worker.job, worker.heartbeat
+    name = scored_channel(job, "predict")
+    channel = job.channels[name] if name else None
+    if channel and channel.is_empty:
+        print(f"This host has no files of channel '{name}', so it has nothing to score.", flush=True)
+        return True
+    ranks = set_up_process(worker)
+    sharded = channel and channel.sharded
+    rank, world_size = (ranks.local_rank, ranks.per_host) if sharded else (ranks.rank, ranks.world)
+    label = f"{name}@{job.cluster.current_host}" if sharded else name or "data"
+    shard = PredictShard(rank, world_size, channel.folder if channel else None, label)
+    recipe = resolve_recipe(job)
+    model, data = recipe.build()
+    # Every worker is a Trainer of its own, so nothing else makes them take turns to download.
+    with FileLock(Path(tempfile.gettempdir(), "prepare-data.lock")):
+        data.prepare_data()
+    owner: Any = data if defines(type(data), "predict_dataloader") else model
+    recipes_own = owner.predict_dataloader
+    # Appending whole batches, unbuffered, lets a host's workers share one file.
+    with predictions_file(job, complete=False).open("ab", buffering=0) as file:
+        writer = _Writer(file, shard, heartbeat)
+        trainer = Trainer(
+            accelerator="cuda" if worker.on_gpus else "cpu",
+            devices=[ranks.local_rank] if worker.on_gpus else 1,
+            callbacks=[
+                TrainedWeights(job.channels[MODEL_CHANNEL].folder, data),
+                writer,
+                ScoringProgress(shard.count_batches, is_shown=ranks.local_rank == 0),
+                *progress_bar(job),
+            ],
+            **trainer_options(recipe, worker),
+        )
+        seed_all(derive_seed(recipe.settings.seed, "setup"))
+        with patch_method(owner, "predict_dataloader", lambda: shard.batches(recipes_own())):
+            trainer.predict(model, datamodule=data, return_predictions=False)
+    if not (writer.count or rank or sharded):
+        raise JobError(f"there is nothing to score: the recipe found no records in channel '{name}'.")
+    print(f"Rank {ranks.rank} scored {writer.count} record(s).", flush=True)
+    return True
+
+
+class _Writer(Callback):
+    def __init__(self, file: BinaryIO, shard: PredictShard, heartbeat: Heartbeat) -> None:
+        self.count = 0
+        self._file, self._shard, self._heartbeat = file, shard, heartbeat
+
+    def on_predict_batch_end(
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        def step(batch: Any) -> Any:
+            takes_index = is_param_in_hook_signature(pl_module.predict_step, "batch_idx", min_args=2)
+            return trainer.strategy.predict_step(batch, *[batch_idx] * takes_index)
+
+        self._heartbeat.beat()
+        self._heartbeat.stopwatch.switch(Part.COMPUTING)
+        lines = []
+        for origin, value in self._shard.pair(partial(answers, outputs, batch=batch, step=step)):
+            # With just one of the two names, the recipe means something else by it.
+            merges = isinstance(value, dict) and len(origin.keys() & value.keys()) != 1
+            lines.append(as_json(origin | (value if merges else {"prediction": value})) + b"\n")
+        content = b"".join(lines)
+        if self._file.write(content) != len(content):
+            raise JobError(f"cannot write to {self._file.name}: the disk is full.")
+        self.count += len(lines)
