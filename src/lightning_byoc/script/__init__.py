@@ -1,0 +1,1 @@
+"""Run a user's own script, and attach the container to each Trainer that it builds."""

@@ -1,0 +1,180 @@
+"""Export the model of a script's last fit, without touching the model that the script goes on to use."""
+
+import sys
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from lightning import LightningDataModule
+
+from lightning_byoc import internals
+from lightning_byoc.checkpoints.consistency import check_finite
+from lightning_byoc.checkpoints.model_state import capture_model_state, restore_model_state
+from lightning_byoc.checkpoints.reparametrization import fit_to
+from lightning_byoc.checkpoints.staging import weights_on_cpu
+from lightning_byoc.frontends.construction import ConstructorLog, references_in
+from lightning_byoc.inference.load import build_scripts_model
+from lightning_byoc.inference.model_files import write_description
+from lightning_byoc.inference.no_mesh import mesh_config
+from lightning_byoc.inference.reload_check import describe_difference
+from lightning_byoc.inference.weights_file import write_weights
+from lightning_byoc.sagemaker.model_folder import (
+    BESIDE_OWN,
+    STATE,
+    WEIGHTS,
+    read_model_config,
+    write_model_config,
+)
+from lightning_byoc.sagemaker.private_files import is_secret
+from lightning_byoc.sagemaker.secret_values import masked_words
+from lightning_byoc.script.checkpoint_files import CheckpointFiles
+from lightning_byoc.training.run import Run
+
+# The code may read its settings from files of up to this size. Larger ones are data.
+_SMALL_FILE_BYTES = 2**18
+
+
+class ScriptExport:
+    def __init__(self, run: Run, files: CheckpointFiles, constructors: ConstructorLog) -> None:
+        """Choose the weights now, at the end of the fit. Every rank must do this."""
+        self._run, self._job, self._model = run, run.worker.job, run.trainer.lightning_module
+        trainer, best = run.trainer, run.best
+        self._progress: dict[str, Any] = {"step": trainer.global_step}
+        self._full_tensor: Callable[[Any], Any] = run.strategy.full_tensor
+        chooser = next((it for it in files.callbacks if it.monitor and it.best_model_score is not None), None)
+        if chooser and not run.worker.settings.monitor and self._take_best_file(chooser, files):
+            run.ranks.print(f"Exporting {Path(chooser.best_model_path).name}, the best by {chooser.monitor}.")
+        else:
+            best.choose()
+            self._weights, self._state = best.weights, best.model_state
+            monitor = run.worker.settings.monitor or None
+            self._progress |= {"best_step": best.step, "best_score": best.score, "monitor": monitor}
+        data = internals.datamodule_of(trainer)
+        self._classes = {
+            "model_class": type(self._model),
+            "data_class": type(data) if data else LightningDataModule,
+        }
+        arguments = constructors.arguments_of(self._model)
+        # As with load_from_checkpoint, a saved hyperparameter that training changed goes to the constructor.
+        saved = self._state.get("hyper_parameters", {})
+        changed = {
+            name: it
+            for name, it in saved.items()
+            if type(it) in (int, float) and type(arguments.get(name)) in (int, float)
+        }
+        self._arguments = {
+            "arguments": arguments | changed,
+            "data_arguments": constructors.arguments_of(data),
+        }
+        self._main = sys.modules["__main__"]
+        self._path, self._words = list(sys.path), constructors.describe(masked_words(sys.argv[1:]))
+
+    def _take_best_file(self, chooser: Any, files: CheckpointFiles) -> bool:
+        ranks, path = self._run.ranks, chooser.best_model_path
+        if not ranks.broadcast("://" in path or Path(path).is_file(), 0):
+            ranks.print(f"Warning: the best checkpoint, {path}, is gone, so the last weights are exported.")
+            return False
+        self._weights, self._state, self._full_tensor = None, {}, lambda complete: complete
+        if ranks.rank == 0:
+            checkpoint = files.load(path)
+            self._weights = weights_on_cpu(checkpoint["state_dict"])
+            self._state = capture_model_state(self._run.trainer, checkpoint)
+            score = float(chooser.best_model_score)
+            self._progress |= {
+                "best_step": checkpoint["global_step"],
+                "best_score": score,
+                "monitor": chooser.monitor,
+            }
+        return True
+
+    def write(self, source: Mapping[str, Path], stopped: bool) -> None:
+        """Once the script has ended. `source` holds the files that it came with."""
+        run, folder = self._run, self._job.model_dir
+        is_first = run.ranks.rank == 0
+        if (
+            is_first
+            and any((folder / name).exists() for name in (WEIGHTS, STATE, "config.json"))
+            and not _is_ours(folder)
+        ):
+            folder /= BESIDE_OWN
+            folder.mkdir(exist_ok=True)
+            run.ranks.print(f"The script wrote a model of its own, so the export is in {folder}.")
+        if self._weights is not None:
+            check_finite(self._weights, self._model, self._progress["step"])
+            rest = write_weights(folder if is_first else None, self._weights, self._full_tensor)
+        if is_first:
+            write_description(folder, rest, self._state, self._code(source), self._config(), self._arguments)
+            if not stopped:
+                self._check(folder)
+        run.stopped = stopped
+        run.finish()
+        if is_first and not stopped:
+            write_model_config(folder, read_model_config(folder) | {"finished": True})
+
+    def _config(self) -> dict[str, Any]:
+        references = {key: f"{it.__module__}:{it.__qualname__}" for key, it in self._classes.items()}
+        used = [it.partition(":") for it in (*references.values(), *references_in(self._arguments))]
+        source, main = self._job.source_dir, Path(self._main.__file__ or "")
+        folders = [Path(it).absolute() for it in self._path]
+        script = {
+            "main": str(main.relative_to(source) if main.is_relative_to(source) else main),
+            "package": self._main.__package__ or "",
+            "path": list(
+                dict.fromkeys(str(it.relative_to(source)) for it in folders if it.is_relative_to(source))
+            ),
+            "arguments": self._words,
+            "names": sorted({name.partition(".")[0] for module, _, name in used if module == "__main__"}),
+            **references,
+        }
+        # For people to read. Loading takes every argument from state.pt.
+        plain = {
+            key: {name: it for name, it in values.items() if isinstance(it, int | float | str | None)}
+            for key, values in self._arguments.items()
+        }
+        return {
+            "recipe": script["main"],
+            **{key: it.__name__ for key, it in self._classes.items()},
+            **plain,
+            "script": script,
+            "seed": self._run.loaders.seed % 2**32,
+            "precision": self._run.trainer.precision,
+            **mesh_config(self._model),
+            **self._progress,
+        }
+
+    def _code(self, source: Mapping[str, Path]) -> dict[str, Path]:
+        imported = {
+            Path(getattr(it, "__dict__", {}).get("__file__") or "")
+            for it in (self._main, *sys.modules.values())
+        }
+        return {
+            name: file
+            for name, file in source.items()
+            if file.is_file() and not any(map(is_secret, [Path(name), *Path(name).parents]))
+            # Where the script runs in the user's own folder, nobody has chosen what may leave it.
+            if file in imported
+            or (self._job.has_source and (file.suffix == ".py" or file.stat().st_size <= _SMALL_FILE_BYTES))
+        }
+
+    def _check(self, folder: Path) -> None:
+        """A split model may not fit in memory a second time."""
+        model, strategy = self._model, self._run.strategy
+        if strategy.splits_model or self._weights is None:
+            return
+        load = partial(build_scripts_model, folder)
+        try:
+            restore_model_state(model, self._state, self._weights)
+            fit_to(model, self._weights)
+            model.load_state_dict(self._weights)
+        except Exception:
+            return  # the script has rebuilt its model since the fit, so there is nothing to compare with
+        sys.dont_write_bytecode = True
+        if difference := describe_difference(model.cpu(), load, strategy.example_input):
+            self._run.ranks.print(f"Warning: the weights are exported, but the model {difference}")
+
+
+def _is_ours(folder: Path) -> bool:
+    """An earlier attempt on the same disk may have exported already."""
+    config = folder / "config.json"
+    return config.is_file() and b'"format_version"' in config.read_bytes()[:100]

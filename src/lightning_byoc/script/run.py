@@ -1,0 +1,99 @@
+"""One rank's run of a user's script, from its first line to the export."""
+
+import logging
+import os
+import runpy
+import sys
+import traceback
+from functools import partial
+from pathlib import Path
+
+from lightning_byoc.checkpoints.manager import Stopped
+from lightning_byoc.data.seeds import seed_all
+from lightning_byoc.frontends.construction import ConstructorLog
+from lightning_byoc.frontends.old_names import alias_old_names
+from lightning_byoc.sagemaker.archives import own_files
+from lightning_byoc.sagemaker.command import Command
+from lightning_byoc.sagemaker.failure import JobError
+from lightning_byoc.sagemaker.job import Job
+from lightning_byoc.script.guards import NEVER_FITS, install_guards
+from lightning_byoc.script.hyperparameters import placeholder_values, script_fingerprint
+from lightning_byoc.script.trainers import ScriptTrainers
+from lightning_byoc.training.process import set_up_process
+from lightning_byoc.worker import Worker
+
+
+def run_command(worker: Worker) -> bool:
+    """Return whether the job finished, rather than being stopped."""
+    job, command = worker.job, worker.job.command
+    assert command
+    source = _source_files(job)
+    ranks = set_up_process(worker)
+    ranks.init_process_group(worker)
+    logging.getLogger("lightning.pytorch").setLevel(logging.INFO)  # the model's summary is among these
+    alias_old_names()
+    fingerprint = script_fingerprint(job, worker.settings, source)
+    trainers = ScriptTrainers(worker, ranks, fingerprint, ConstructorLog(partial(_portable, job)))
+    trainers.install()
+    install_guards(trainers.refuse, lambda: bool(trainers.count), source.values())
+    seed_all(worker.settings.seed)
+    # `seed_everything()` with no argument takes this.
+    os.environ["PL_GLOBAL_SEED"] = str(worker.settings.seed)
+
+    try:
+        _run_as_main(command, job)
+    except BaseException as error:
+        trainers.error = trainers.error or _real_cause(error, command)
+    stopped = isinstance(trainers.error, Stopped)
+    if trainers.error and not stopped:
+        raise trainers.error
+    trainers.agree_on("the end of the script")
+    for file in trainers.copied_checkpoints:
+        file.unlink(missing_ok=True)
+    if trainers.export:
+        trainers.export.write(source, stopped)
+    elif not stopped:
+        raise JobError(NEVER_FITS)
+    return not stopped
+
+
+def _run_as_main(command: Command, job: Job) -> None:
+    sys.argv = [command.target, *command.expanded(placeholder_values(job))]
+    if command.is_module:
+        sys.path.insert(0, str(job.source_dir))
+        runpy.run_module(command.target, run_name="__main__", alter_sys=True)
+    else:
+        file = job.source_dir / command.target
+        sys.path.insert(0, str(file.parent))
+        runpy.run_path(str(file), run_name="__main__")
+
+
+def _real_cause(error: BaseException, command: Command) -> BaseException | None:
+    """Hydra and argparse catch an error, print it and exit. None if the script exited with success."""
+    if not isinstance(error, SystemExit):
+        return error
+    if not error.code:
+        return None
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if frame.f_code.co_name == "error" and isinstance(message := frame.f_locals.get("message"), str):
+            return JobError(f"{command.target} refuses its arguments: {message}")
+    if isinstance(error.code, str):
+        return JobError(f"{command.target} exited with: {error.code}")
+    return error.__context__ or JobError(f"{command.target} exited with status {error.code}.")
+
+
+def _source_files(job: Job) -> dict[str, Path]:
+    files = (file for file in own_files(job.source_dir, job.root) if "site-packages" not in file.parts)
+    return {str(file.relative_to(job.source_dir)): file for file in files}
+
+
+def _portable(job: Job, text: str) -> str:
+    """A path on this host becomes one in the working folder, where a later job has its channels too."""
+    if not text.startswith("/") or "\0" in text:
+        return text
+    folders = {channel.folder: name for name, channel in job.channels.items()} | {job.source_dir: "."}
+    folders |= {job.output_data_dir: "output", job.model_dir: "model"}
+    for folder, name in folders.items():
+        if Path(text).is_relative_to(folder):
+            return str(name / Path(text).relative_to(folder)) + "/" * text.endswith("/")
+    return text

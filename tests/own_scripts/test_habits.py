@@ -1,0 +1,74 @@
+"""Each model in scripts/habits.py gives the stock result on two hosts, and across a restart."""
+
+import json
+
+import habits
+import pytest
+import torch
+
+from support.jobs import script
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
+
+
+def assert_stock_result(job, name):
+    results = json.loads((job.data_dir / "results.json").read_text())
+    torch.testing.assert_close(results, habits.run(name, 8), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "ReadsItsLoaders",
+        "ChangesItsLoaders",
+        "ChangesItsDataOnce",
+        "ChangesDataThatWorkersHaveCopied",
+        "SplitsItsOwnData",
+        "HasItsOwnLoader",
+    ],
+)
+def test_two_hosts_that_are_interrupted_give_the_stock_result(job, name):
+    interrupted = job(script(f"habits.py {name} 4"), 2, variables={"STOP_AT": "6"}).interrupt()
+    resumed = interrupted.restarted(job).succeed()
+    assert_stock_result(resumed, name)
+    assert "Resuming from step 6," in resumed.log
+    assert "a restart loses" not in resumed.log
+
+
+def test_what_hooks_set_on_the_data_holds_on_another_number_of_hosts(job):
+    name = "ChangesItsDataOnAnyCluster"
+    interrupted = job(script(f"habits.py {name} 8"), 2, variables={"STOP_AT": "6"}).interrupt()
+    resumed = interrupted.restarted(job, hosts=1).succeed()
+    assert_stock_result(resumed, name)
+    assert "Resuming from step 6," in resumed.log
+    (warning,) = resumed.warnings
+    assert "train_dataloader.dataset.world_size" in warning
+
+
+@pytest.mark.parametrize(
+    ("name", "statuses", "words"),
+    [
+        ("ReplacesItsTransformOnce", [0], "train_dataloader.dataset.transforms was replaced"),
+        ("ReplacesItsSchedulerOnce", [0], "switched to the scheduler CosineAnnealingLR"),
+        ("ReplacesItsOptimizerOnce", [1], "optimizers are ['Adam'], but the model builds ['SGD']"),
+    ],
+)
+def test_a_restart_names_an_object_that_it_cannot_bring_back(job, name, statuses, words):
+    resumed = job(script(f"habits.py {name} 8"), variables={"STOP_AT": "6"}).interrupt().restarted(job)
+    assert resumed.start().wait() == statuses
+    assert words in resumed.log
+
+
+def test_one_host_follows_a_sampler_that_has_no_length(job):
+    assert_stock_result(job(script("habits.py SamplesForEver 8")).succeed(), "SamplesForEver")
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("SamplesForEver", "Endless has no __len__"),
+        ("SplitsForOtherRanks", "Reversed splits data among 8 ranks"),
+    ],
+)
+def test_a_sampler_that_two_hosts_cannot_share_is_refused(job, name, cause):
+    assert cause in job(script(f"habits.py {name} 4"), 2).fail()
