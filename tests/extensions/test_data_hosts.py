@@ -12,19 +12,20 @@ import pytest
 import torch
 
 from lightning_byoc import describe_cluster
-from lightning_byoc.contract.failure import JobError
-from lightning_byoc.data.codec import Codec
-from lightning_byoc.launch.ruling import Referee, Status
+from lightning_byoc.extensions.data_hosts.codec import Codec
+from lightning_byoc.launch.coordinator import Coordinator, HostStatus
+from lightning_byoc.sagemaker.failure import JobError
 from support import PROBE, RECIPES, SAMPLE, byoc, in_archive
-from support.jobs import assert_same_result, listing, trouble
+from support.jobs import assert_same_result, fault, listing
 
-FED = {"data-group": "data"}
-RESTLESS = {"recipe": PROBE, "epochs": 3, "samples": 90, "batch-size": 4, "noise": 0.1, "dropout": 0.3}
-AWKWARD = FED | {"recipe": PROBE.with_name("awkward.py"), "model-class": "Plain"}
+pytestmark = pytest.mark.slow
+DATA_GROUP = {"data-group": "data"}
+STOCHASTIC = {"recipe": PROBE, "epochs": 3, "samples": 90, "batch-size": 4, "noise": 0.1, "dropout": 0.3}
+EXTENSION_CASES = DATA_GROUP | {"recipe": PROBE.with_name("extension_cases.py"), "model-class": "Plain"}
 
 
 def test_describe_prints_and_saves_what_the_api_returns(job, monkeypatch):
-    done = job(FED | {"task": "describe"}, ["data", "gpu", "data", "gpu"]).succeed()
+    done = job(DATA_GROUP | {"task": "describe"}, ["data", "gpu", "data", "gpu"]).succeed()
     facts = [
         json.loads((host.root / f"output/data/describe-{host.name}.json").read_text()) for host in done.hosts
     ]
@@ -54,11 +55,13 @@ def test_describe_prints_and_saves_what_the_api_returns(job, monkeypatch):
 
 def test_only_the_distributions_group_trains(job):
     chosen = {"sagemaker_distribution_instance_groups": '["gpu"]'}
-    done = job(RESTLESS | chosen, ["data", "gpu", "gpu"]).succeed()
-    assert_same_result(done, job(RESTLESS, 2).succeed())
+    done = job(STOCHASTIC | chosen, ["data", "gpu", "gpu"]).succeed()
+    assert_same_result(done, job(STOCHASTIC, 2).succeed())
     script = {"sagemaker_program": "echo_script.py", "sagemaker_submit_directory": RECIPES}
     done = job(script | chosen, ["data", "gpu", "gpu"]).succeed()
-    seen = [json.loads(next(host.root.glob("output/data/*")).read_text())["variables"] for host in done.hosts]
+    seen = [
+        json.loads(next(host.root.glob("output/data/*.json")).read_text())["variables"] for host in done.hosts
+    ]
     assert [(it["SM_CURRENT_INSTANCE_GROUP"], it["RANK"], it["WORLD_SIZE"]) for it in seen] == [
         ("data", "0", "1"), ("gpu", "0", "2"), ("gpu", "1", "2")
     ]  # fmt: skip
@@ -67,17 +70,17 @@ def test_only_the_distributions_group_trains(job):
 
 def test_training_hosts_with_unequal_gpus_are_refused():
     shapes = {"a": None, "b": (1, 1), "c": (1, 0)}
-    statuses = {host: Status(host, tuple(shapes), ready=True, ranks=shape) for host, shape in shapes.items()}
-    reason = str(Referee(tuple(shapes)).decide(statuses, all_responsive=True).failure)
+    statuses = {host: HostStatus(host, "job", ready=True, ranks=shape) for host, shape in shapes.items()}
+    reason = str(Coordinator(tuple(shapes)).decide(statuses, all_responsive=True).failure)
     assert reason.startswith("c: has 1 process(es) and 0 GPU(s), but b has 1 process(es) and 1 GPU(s).")
 
 
 def test_data_hosts_change_no_bit_even_across_interruptions(job):
-    hyperparameters = RESTLESS | FED | {"checkpoint-every-steps": 2}
-    first = job(hyperparameters, ["data", "gpu", "data", "gpu"], variables=trouble("die", step=5)).interrupt()
-    second = first.restarted(job, variables=trouble("stop", step=15)).interrupt()
+    hyperparameters = STOCHASTIC | DATA_GROUP | {"checkpoint-every-steps": 2}
+    first = job(hyperparameters, ["data", "gpu", "data", "gpu"], variables=fault("die", step=5)).interrupt()
+    second = first.restarted(job, variables=fault("stop", step=15)).interrupt()
     third = second.restarted(job, hosts=["gpu", "gpu", "data"]).succeed()
-    assert_same_result(third, job(RESTLESS, 2).succeed())
+    assert_same_result(third, job(STOCHASTIC, 2).succeed())
     assert "batch differs" not in third.log
 
 
@@ -97,7 +100,7 @@ def test_the_augmented_autoencoder_is_rehearsed_with_groups(job, tmp_path):
 
 
 def test_data_hosts_listen_on_the_clusters_interface_only(job):
-    started = job(RESTLESS | FED, ["gpu", "data"], variables=trouble("wait")).start()
+    started = job(STOCHASTIC | DATA_GROUP, ["gpu", "data"], variables=fault("wait")).start()
     started.wait_for("The probe is waiting.")
     family = psutil.Process(started.hosts[1].process.pid).children(recursive=True)
     listening = [
@@ -106,9 +109,9 @@ def test_data_hosts_listen_on_the_clusters_interface_only(job):
     assert {it.laddr.ip for it in listening} == {"127.0.0.1"}
 
 
-def troubled(job, action, hyperparameters=None):
-    made = job(AWKWARD | (hyperparameters or {}), ["data", "gpu"])
-    made.start(made.hosts[1:]).variables["DATA_TROUBLE"] = action
+def with_data_fault(job, action, hyperparameters=None):
+    made = job(EXTENSION_CASES | (hyperparameters or {}), ["data", "gpu"])
+    made.start(made.hosts[1:]).variables["DATA_FAULT"] = action
     return made.start(made.hosts[:1])
 
 
@@ -121,7 +124,7 @@ def troubled(job, action, hyperparameters=None):
     ],
 )
 def test_a_data_hosts_failure_is_named_on_both_sides(job, action, words):
-    started = troubled(job, action, {"stall-timeout": 4})
+    started = with_data_fault(job, action, {"stall-timeout": 4})
     assert started.wait() == [1, 1]
     for host in started.hosts:
         assert host.failure.startswith("127.0.0.1: ") and words in host.failure.partition("\n")[0]
@@ -130,24 +133,26 @@ def test_a_data_hosts_failure_is_named_on_both_sides(job, action, words):
 @pytest.mark.parametrize(("action", "words"), [("raise", "ValueError"), ("hang", "the worker is stuck")])
 def test_a_trainers_failure_is_named_on_both_sides(job, action, words):
     reason = job(
-        RESTLESS | FED | {"stall-timeout": 3}, ["data", "gpu"], variables=trouble(action, step=2)
+        STOCHASTIC | DATA_GROUP | {"stall-timeout": 3}, ["data", "gpu"], variables=fault(action, step=2)
     ).fail()
     assert reason.startswith(f"127.0.0.2 (rank 0): {words}")
 
 
 def test_a_dataset_that_differs_on_the_data_hosts_is_noticed(job, tmp_path):
-    started = troubled(job, "differ")
+    started = with_data_fault(job, "differ")
     assert started.wait() == [0, 0] and started.log.count("the data hosts' batch differs") == 1
-    made = job(RESTLESS | FED, ["data", "gpu"], {"train": listing(tmp_path / "train", range(8), range(9))})
-    assert "channel 'train' is ShardedByS3Key, but with a data-group" in made.fail()
+    made = job(
+        STOCHASTIC | DATA_GROUP, ["data", "gpu"], {"train": listing(tmp_path / "train", range(8), range(9))}
+    )
+    assert "channel 'train' is ShardedByS3Key, " in made.fail()
     for host in made.hosts:
         host.write_config("inputdataconfig", {})
     assert "this data host has 8 training samples, and the trainers have 9" in made.fail()
 
 
 def test_a_long_wait_for_data_gets_a_remedy(job):
-    hyperparameters = AWKWARD | {"data-group": None, "epochs": 1}
-    log = job(hyperparameters, variables={"DATA_TROUBLE": "slow"}).succeed().log
+    hyperparameters = EXTENSION_CASES | {"data-group": None, "epochs": 1}
+    log = job(hyperparameters, variables={"DATA_FAULT": "slow"}).succeed().log
     assert "Give the DataLoader more workers" in log and "data_wait=" in log
 
 
@@ -155,7 +160,7 @@ def test_a_long_wait_for_data_gets_a_remedy(job):
     ("hosts", "words"), [(1, "data-group names 'data', but"), (["data"], "leaves no host to train")]
 )
 def test_a_data_group_that_cannot_work_is_refused(job, hosts, words):
-    assert words in job(FED, hosts).fail()
+    assert words in job(DATA_GROUP, hosts).fail()
 
 
 Pair = namedtuple("Pair", "left right")

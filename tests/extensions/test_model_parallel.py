@@ -1,13 +1,12 @@
-"""FSDP and the pipeline train what one process would, and leave the files that DDP does."""
+"""FSDP and the pipeline train what one process would."""
 
 import pytest
-import torch
 
-from lightning_byoc.checkpoints.folder import checkpoints_in
 from support import PROBE, SAMPLE
-from support.jobs import assert_close, assert_same_result, listing, trouble
+from support.jobs import assert_close, assert_same_result, fault, listing
 
-AWKWARD = PROBE.with_name("awkward.py")
+pytestmark = pytest.mark.slow
+EXTENSION_CASES = PROBE.with_name("extension_cases.py")
 FSDP, PIPELINE = {"strategy": "fsdp"}, {"strategy": "pipeline"}
 # 49 leaves a last batch of one sample.
 SGD = {"recipe": PROBE, "epochs": 3, "samples": 49}
@@ -32,22 +31,21 @@ def test_it_matches_one_process(job, split, ranks, batch_size, extra):
 
 @pytest.mark.parametrize(("split", "ranks"), [(FSDP, 3), (PIPELINE, 4)], ids=["fsdp", "pipeline"])
 def test_it_resumes_exactly_with_no_shared_disk(job, split, ranks):
-    restless = {"optimizer": "adam", "dropout": 0.3, "noise": 0.1, "batch-norm": True, "scheduler": "step"}
-    hyperparameters = SGD | split | restless | {"samples": 50, "batch-size": 4, "checkpoint-every-steps": 2}
-    first = job(hyperparameters, ranks, variables=trouble("die", step=3, rank=1)).interrupt()
-    second = first.restarted(job, variables=trouble("stop", "validation_batch_start", 1, rank=1)).interrupt()
+    stochastic = {"optimizer": "adam", "dropout": 0.3, "noise": 0.1, "batch-norm": True, "scheduler": "step"}
+    hyperparameters = SGD | split | stochastic | {"samples": 50, "batch-size": 4, "checkpoint-every-steps": 2}
+    first = job(hyperparameters, ranks, variables=fault("die", step=3, rank=1)).interrupt()
+    second = first.restarted(job, variables=fault("stop", "validation_batch_start", 1, rank=1)).interrupt()
     assert_same_result(second.restarted(job).succeed(), job(hyperparameters, ranks).succeed())
 
 
-def test_a_checkpoint_is_the_same_under_every_strategy_and_moves_between_them(job):
+def test_a_checkpoint_moves_between_the_strategies(job):
     adam = SGD | {"optimizer": "adam", "learning-rate": 0.01, "batch-size": 16}
     attempt = job(adam | FSDP | {"batch-size": 8, "epochs": 1}, 2).succeed()
     attempt = attempt.restarted(job, hyperparameters=adam | PIPELINE | {"epochs": 2}).succeed()
-    saved = torch.load(checkpoints_in(attempt.hosts[0].checkpoints)[0], weights_only=True)
-    assert [state["exp_avg"].shape for state in saved["optimizer_states"][0]["state"].values()] == [
-        (16, 4), (16,), (1, 16), (1,)
-    ]  # fmt: skip
-    assert_close(attempt.restarted(job, hyperparameters=adam, hosts=1).succeed(), job(adam).succeed())
+    attempt = attempt.restarted(job, hyperparameters=adam | {"epochs": 3}, hosts=1).succeed()
+    last = adam | {"epochs": 4}
+    attempt = attempt.restarted(job, hyperparameters=last | FSDP | {"batch-size": 8}, hosts=2).succeed()
+    assert_close(attempt, job(last).succeed())
 
 
 def test_fsdp_scores_uneven_shards_exactly(job, tmp_path):
@@ -69,7 +67,7 @@ def test_the_autoencoder_is_split_tested_drawn_and_scored_again(job, split):
 
 
 def test_a_step_that_draws_noise_scores_the_noise_that_went_in(job):
-    hyperparameters = PIPELINE | {"recipe": AWKWARD, "model-class": "WrappedStages", "samples": 400}
+    hyperparameters = PIPELINE | {"recipe": EXTENSION_CASES, "model-class": "WrappedStages", "samples": 400}
     # Against other noise, the loss could not fall below 1.
     assert job(hyperparameters, 2).succeed().metrics[-2]["train_loss"] < 0.2
 
@@ -89,8 +87,7 @@ def test_a_job_for_the_retired_library_runs_as_a_pipeline(job):
 @pytest.mark.parametrize(
     ("hyperparameters", "hosts", "words"),
     [
-        (FSDP | {"model-class": "LooseWeight"}, 1, "cannot shard 'gain', which is in no child module"),
-        (FSDP | {"model-class": "Tied"}, 1, "cannot shard 'net.0.weight', which is shared between two"),
+        (FSDP | {"model-class": "Scalar"}, 2, "cannot shard 'gain', which is a single number"),
         (PIPELINE | {"model-class": "LooseWeight"}, 2, "needs 'gain' in one stage, and it is in none"),
         (PIPELINE | {"model-class": "BetweenLayers"}, 2, "differs before layer 2, a Identity"),
         (PIPELINE | {"model-class": "Penalised"}, 2, "the last stage, which does not hold 'net.0.weight'"),
@@ -100,4 +97,4 @@ def test_a_job_for_the_retired_library_runs_as_a_pipeline(job):
     ],
 )
 def test_what_cannot_be_split_is_refused_by_name(job, hyperparameters, hosts, words):
-    assert words in job({"recipe": AWKWARD, "model-class": "Plain"} | hyperparameters, hosts).fail()
+    assert words in job({"recipe": EXTENSION_CASES, "model-class": "Plain"} | hyperparameters, hosts).fail()

@@ -14,10 +14,11 @@ from typing import Any
 import torch
 import zmq
 
-from lightning_byoc.contract.failure import JobError
-from lightning_byoc.data.batches import Loaded, Ticket
-from lightning_byoc.data.codec import Codec
-from lightning_byoc.data.ranks import Ranks
+from lightning_byoc.data.batches import BatchRequest, Loaded
+from lightning_byoc.data.loaders import IndexedLoader, Loader
+from lightning_byoc.distributed import DistContext
+from lightning_byoc.extensions.data_hosts.codec import Codec
+from lightning_byoc.sagemaker.failure import JobError
 
 # How many batches each data worker has on order, over all trainers. This bounds the memory on both sides.
 _AHEAD = 2
@@ -27,8 +28,8 @@ def endpoints_key(host: str) -> str:
     return f"byoc/feed/{host}"
 
 
-class Feed:
-    def __init__(self, ranks: Ranks) -> None:
+class DataHostClient:
+    def __init__(self, ranks: DistContext) -> None:
         """Waits for the data hosts. The supervisors name one that never comes."""
         hosts = [json.loads(ranks.store.get(endpoints_key(host))) for host in ranks.cluster.data_hosts]
         endpoints = [endpoint for turn in itertools.zip_longest(*hosts) for endpoint in turn if endpoint]
@@ -39,27 +40,43 @@ class Feed:
         first = ranks.rank * len(endpoints) // ranks.world
         for endpoint in endpoints[first:] + endpoints[:first]:
             self._socket.connect(endpoint)
-        self._numbers = itertools.count()
+        self._numbers, self._job_id = itertools.count(), ranks.cluster.job_id.encode()
         self._compared = ranks.rank != 0
 
-    def load(
-        self, tickets: Iterator[Ticket], locally: Callable[[Ticket], Loaded], about: dict[str, Any], pin: bool
+    def take_over(self, loader: Loader, made_in_epoch: int) -> None:
+        """The data hosts call `train_dataloader` as it was called here, in the same epoch."""
+        if not isinstance(loader, IndexedLoader):
+            raise JobError("data-group needs the train data as a DataLoader over a map-style dataset.")
+        about = {"made_in_epoch": made_in_epoch, "size": loader.order.size}
+        pin = loader.original.pin_memory and torch.cuda.is_available()
+        loader.load = lambda requests: self._load(
+            iter(requests), loader.batches.__getitem__, about | {"epoch": loader.epoch}, pin
+        )
+
+    def _load(
+        self,
+        requests: Iterator[BatchRequest],
+        locally: Callable[[BatchRequest], Loaded],
+        about: dict[str, Any],
+        pin: bool,
     ) -> Iterator[Loaded]:
         """`about` tells the data hosts which loader is meant."""
-        codec, ordered, arrived = Codec(pin), deque[tuple[bytes, Ticket]](), dict[bytes, Any]()
+        codec, ordered, arrived = Codec(pin), deque[tuple[bytes, BatchRequest]](), dict[bytes, Any]()
         own = None
         while True:
-            for ticket in itertools.islice(tickets, self._window - len(ordered)):
-                ordered.append((number := str(next(self._numbers)).encode(), ticket))
+            for request in itertools.islice(requests, self._window - len(ordered)):
+                ordered.append((number := str(next(self._numbers)).encode(), request))
                 arrived[number] = None
-                request = about | {"indices": ticket.indices, "seed": ticket.seed}
-                self._socket.send_multipart([number, json.dumps(request, default=_plain_index).encode()])
+                message = about | {"indices": request.indices, "seed": request.seed}
+                self._socket.send_multipart(
+                    [self._job_id, number, json.dumps(message, default=_plain_index).encode()]
+                )
             if not ordered:
                 return
-            number, ticket = ordered.popleft()
+            number, request = ordered.popleft()
             # The first batch is loaded here too. It shows the codec which classes a batch is made of.
             if is_first := own is None:
-                own = locally(ticket)
+                own = locally(request)
                 codec.encode(own[0])
             while arrived[number] is None:
                 answered, *frames = self._socket.recv_multipart(copy=False)
@@ -74,7 +91,7 @@ class Feed:
                     "depends on more than the index and the random generators, or the files differ.",
                     flush=True,
                 )
-            yield batch, ticket.share.samples, ticket.share.total
+            yield batch, request.weight.samples, request.weight.total
 
 
 def _plain_index(index: Any) -> Any:

@@ -1,53 +1,54 @@
 """A data host: set the recipe's data up once, then load batches for the trainers on every core."""
 
+import hmac
 import json
 import os
 import signal
-import socket
 from collections.abc import Iterator
 from functools import partial
 from typing import Any, NoReturn
 
-import psutil
 import zmq
 from lightning import Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 from torch.utils.data import DataLoader, IterableDataset
 
-from lightning_byoc.contract.cluster import usable_cores
-from lightning_byoc.contract.failure import JobError
-from lightning_byoc.contract.job import Job
-from lightning_byoc.contract.pulse import Pulse
-from lightning_byoc.contract.settings import Settings
 from lightning_byoc.data.batches import Batches, start_worker
-from lightning_byoc.data.codec import Codec
-from lightning_byoc.data.feed import endpoints_key
-from lightning_byoc.data.order import Order
+from lightning_byoc.data.sampler import EpochSampler
 from lightning_byoc.data.seeds import derive_seed, seed_all, seeded
-from lightning_byoc.strategies.choice import open_store
-from lightning_byoc.training.abilities import defines
-from lightning_byoc.training.binding import bind
-from lightning_byoc.training.trainer import prepare_process
+from lightning_byoc.distributed import open_store
+from lightning_byoc.extensions.data_hosts.client import endpoints_key
+from lightning_byoc.extensions.data_hosts.codec import Codec
+from lightning_byoc.frontends.recipe import resolve_recipe
+from lightning_byoc.frontends.validate import defines
+from lightning_byoc.internals import set_epoch
+from lightning_byoc.sagemaker.addresses import interface_address
+from lightning_byoc.sagemaker.cluster import usable_cores
+from lightning_byoc.sagemaker.failure import JobError
+from lightning_byoc.sagemaker.settings import Settings
+from lightning_byoc.training.process import set_up_process
+from lightning_byoc.worker import Worker
 
 _REQUEST_LIMIT = 64 * 2**20
 
 
-def feed(job: Job, pulse: Pulse) -> NoReturn:
+def serve_batches(worker: Worker, workers: int | None) -> NoReturn:
     """The supervisor ends this when the trainers have finished."""
     # Forking after a multi-threaded operation can hang the child.
-    prepare_process(0, threads=1)
-    binding = bind(job)
-    model, data = binding.build()
+    set_up_process(worker, threads=1)
+    job, heartbeat = worker.job, worker.heartbeat
+    recipe = resolve_recipe(job)
+    model, data = recipe.build()
     # Data modules often read `self.trainer`, so they get one, though it never runs.
-    trainer = Trainer(accelerator="cpu", devices=1, logger=False, max_epochs=binding.settings.epochs)
+    trainer = Trainer(accelerator="cpu", devices=1, logger=False, max_epochs=recipe.settings.epochs)
     trainer.strategy.connect(model)
     trainer.state.fn = TrainerFn.FITTING
     model.trainer = data.trainer = trainer
     data.prepare_data()
-    seed_all(derive_seed(binding.settings.seed, "setup"))
+    seed_all(derive_seed(recipe.settings.seed, "setup"))
     data.setup(stage=TrainerFn.FITTING)
-    server = _Server(data if defines(type(data), "train_dataloader") else model, binding.settings, pulse)
-    workers = binding.settings.data_workers or usable_cores()
+    server = _Server(data if defines(type(data), "train_dataloader") else model, recipe.settings, worker)
+    workers = workers or usable_cores()
     # A DataLoader forks the workers, runs the recipe's worker_init_fn, and passes on their errors and deaths.
     running = iter(
         DataLoader(
@@ -61,7 +62,7 @@ def feed(job: Job, pulse: Pulse) -> NoReturn:
     endpoints = [next(running) for _ in range(workers)]
     open_store(job.cluster, hosting=False).set(endpoints_key(job.cluster.current_host), json.dumps(endpoints))
     print(f"Preparing batches for the training hosts in {workers} process(es).", flush=True)
-    pulse.beat()
+    heartbeat.beat()
     next(running)
     raise AssertionError("a data worker returned")
 
@@ -69,8 +70,9 @@ def feed(job: Job, pulse: Pulse) -> NoReturn:
 class _Server(IterableDataset[str]):
     """Each worker yields its address, and then serves until it fails."""
 
-    def __init__(self, owner: Any, settings: Settings, pulse: Pulse) -> None:
-        self._owner, self._settings, self._pulse = owner, settings, pulse
+    def __init__(self, owner: Any, settings: Settings, worker: Worker) -> None:
+        self._owner, self._settings, self._heartbeat = owner, settings, worker.heartbeat
+        self._job_id = worker.job.cluster.job_id.encode()
         self._make_loader(0)
 
     def __iter__(self) -> Iterator[str]:
@@ -78,20 +80,27 @@ class _Server(IterableDataset[str]):
         router.maxmsgsize = _REQUEST_LIMIT
         # The trainers bound what is on order. At a limit of its own, this socket would drop answers.
         router.sndhwm = 0
-        router.bind(f"tcp://{_cluster_address()}:*")
+        router.bind(f"tcp://{interface_address(os.environ['GLOO_SOCKET_IFNAME'].partition(',')[0])}:*")
         signal.signal(signal.SIGALRM, self._give_up)
         yield router.getsockopt_string(zmq.LAST_ENDPOINT)
+        has_warned = False
         while True:
             match router.recv_multipart():
-                case [trainer, number, request]:
+                case [trainer, job_id, number, request] if hmac.compare_digest(job_id, self._job_id):
                     router.send_multipart(
                         [trainer, number, *Codec().encode(self._load(json.loads(request)))], copy=False
+                    )
+                case _ if not has_warned:
+                    has_warned = True
+                    print(
+                        "Warning: a request for data was turned away, because it is not from this job.",
+                        flush=True,
                     )
 
     def _load(self, request: dict[str, Any]) -> Any:
         # A little before the trainers would be called stuck, so that the stack shown is this one.
         signal.setitimer(signal.ITIMER_REAL, min(0.9 * self._settings.stall_timeout, 1e8))
-        self._pulse.beat()
+        self._heartbeat.beat()
         if request["made_in_epoch"] != self._made_in_epoch:
             self._make_loader(request["made_in_epoch"])
         if request["size"] != self._size:
@@ -113,17 +122,12 @@ class _Server(IterableDataset[str]):
                 "data-group needs train_dataloader to return one DataLoader over a map-style dataset."
             )
         self.dataset, self._batches = self.loader.dataset, Batches(self.loader)
-        self._made_in_epoch, self._size = epoch, Order(self.loader, self._settings.seed).size
+        self._made_in_epoch, self._size = epoch, EpochSampler(self.loader, self._settings.seed).size
 
     def _enter(self, epoch: int) -> None:
-        self._owner.trainer.fit_loop.epoch_progress.current.processed = epoch
+        set_epoch(self._owner.trainer, epoch)
 
     def _give_up(self, _number: int, frame: Any) -> None:
         where = f"{frame.f_code.co_filename}:{frame.f_lineno} in {frame.f_code.co_name}"
         seconds = self._settings.stall_timeout
         raise TimeoutError(f"loading a batch is stuck, within {seconds:g} s (stall-timeout), at {where}")
-
-
-def _cluster_address() -> str:
-    interface = os.environ["GLOO_SOCKET_IFNAME"].partition(",")[0]
-    return str(next(it.address for it in psutil.net_if_addrs()[interface] if it.family == socket.AF_INET))

@@ -11,11 +11,11 @@ from lightning.pytorch.utilities.data import extract_batch_size
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
-from lightning_byoc.contract.failure import JobError
-from lightning_byoc.contract.settings import Settings
-from lightning_byoc.data.ranks import Ranks
 from lightning_byoc.data.seeds import derive_seed, seeded
-from lightning_byoc.strategies.stages import Stages, rows_of
+from lightning_byoc.distributed import DistContext
+from lightning_byoc.extensions.pipeline.options import PipelineOptions
+from lightning_byoc.extensions.pipeline.stages import Stages, rows_of
+from lightning_byoc.sagemaker.failure import JobError
 
 # Runs the recipe's training_step on a microbatch, whose logged values count for this many samples.
 Step = Callable[[Any, int], Any]
@@ -38,18 +38,17 @@ class _Boundary(nn.Module):
 
 class Microbatches:
     def __init__(
-        self, stages: Stages, settings: Settings, ranks: Ranks, group: Any, device: torch.device
+        self, stages: Stages, options: PipelineOptions, ranks: DistContext, group: Any, device: torch.device
     ) -> None:
         self._stages, self._ranks, self._group, self._device = stages, ranks, group, device
         self._example: Any = None
-        self._own = stages.modules[ranks.stage]
-        self._count = max(settings.microbatches or 0, ranks.stages)
-        notes = [
-            f"Pipeline: {ranks.stages} stages x {ranks.replicas} replica(s), {self._count} microbatches."
-        ]
-        if (settings.microbatches or self._count) < self._count:
-            notes.append(f"microbatches is {settings.microbatches}, but every stage needs one.")
-        self._kind: Any = Schedule1F1B if settings.pipeline == "interleaved" else ScheduleGPipe
+        self._own = stages.modules[ranks.model_parallel_rank]
+        self._count = max(options.microbatches or 0, ranks.model_parallel_size)
+        count = ranks.model_parallel_size
+        notes = [f"Pipeline: {count} stages x {ranks.replicas} replica(s), {self._count} microbatches."]
+        if (options.microbatches or self._count) < self._count:
+            notes.append(f"microbatches is {options.microbatches}, but every stage needs one.")
+        self._kind: Any = Schedule1F1B if options.pipeline == "interleaved" else ScheduleGPipe
         # pytorch#132644. 2.13 is the oldest release that is known to be free of it.
         if self._kind is Schedule1F1B and device.type == "cpu" and torch.__version__ < "2.13":
             self._kind = ScheduleGPipe
@@ -57,8 +56,7 @@ class Microbatches:
                 f"torch {torch.__version__} on gloo deadlocks on one-forward-one-backward, so GPipe runs "
                 "instead. It trains the same model."
             )
-        if ranks.rank == 0:
-            print(*notes, flush=True)
+        ranks.print(" ".join(notes))
         # A schedule is built for one shape of input, and holds buffers of that shape.
         self._schedule = lru_cache(maxsize=2)(self._make_schedule)
 
@@ -90,17 +88,17 @@ class Microbatches:
 
         self._loss_of: Any = loss_of
         schedule = self._schedule(self._example.shape, self._example.dtype)
-        schedule.step(*[padded][self._ranks.stage :], target=torch.arange(self._count))
+        schedule.step(*[padded][self._ranks.model_parallel_rank :], target=torch.arange(self._count))
         self._loss_of = self._example = None
         dist.all_reduce(total, group=self._group)
         return total / count
 
     def relay(self, inputs: Tensor) -> list[Tensor]:
         """Pass one input through the stages with no overlap. Every stage gets it, and each one's output."""
-        values, first = [inputs], self._ranks.rank - self._ranks.stage
-        for stage in range(self._ranks.stages):
-            output = self._own(values[-1].clone()) if stage == self._ranks.stage else None
-            if stage == self._ranks.stage and not isinstance(output, Tensor):
+        values, first = [inputs], self._ranks.rank - self._ranks.model_parallel_rank
+        for stage in range(self._ranks.model_parallel_size):
+            output = self._own(values[-1].clone()) if stage == self._ranks.model_parallel_rank else None
+            if stage == self._ranks.model_parallel_rank and not isinstance(output, Tensor):
                 raise JobError(
                     f"a pipeline's stages pass on one tensor, and stage {stage + 1} gives {type(output)}."
                 )
@@ -143,7 +141,7 @@ class Microbatches:
         torch.clear_autocast_cache()
         for value, layers in zip(values[1:], self._stages.modules, strict=True):
             value.requires_grad_(any(p.requires_grad for p in layers.parameters()) or value is not values[1])
-        place, stages = self._ranks.stage, self._ranks.stages
+        place, stages = self._ranks.model_parallel_rank, self._ranks.model_parallel_size
         stage = PipelineStage(
             _Boundary(self._own),
             place,

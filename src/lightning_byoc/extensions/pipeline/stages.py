@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from lightning_byoc.contract.failure import JobError
-from lightning_byoc.strategies.split import has_weights
-from lightning_byoc.training.internals import replaced
+from lightning_byoc.extensions._model_parallel import has_weights
+from lightning_byoc.internals import patch_method
+from lightning_byoc.sagemaker.failure import JobError
 
 _RULE = "strategy=pipeline needs each step to pass one tensor through pipeline_stages(), in order"
 
@@ -41,7 +41,7 @@ class Stages:
         self._position = 0
         with ExitStack() as stack:
             for module in {*self._links, *(layer for stage in self.modules for layer in _layers(stage))}:
-                stack.enter_context(replaced(module, "forward", partial(self._call, module, compute)))
+                stack.enter_context(patch_method(module, "forward", partial(self._call, module, compute)))
             try:
                 yield
             except (TypeError, AttributeError) as error:

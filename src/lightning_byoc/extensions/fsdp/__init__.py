@@ -1,0 +1,20 @@
+"""`strategy=fsdp`: every rank holds a slice of each weight."""
+
+from typing import TYPE_CHECKING
+
+from lightning_byoc.extension import Extension
+from lightning_byoc.sagemaker.settings import Settings
+
+if TYPE_CHECKING:
+    from lightning_byoc.training.strategy import SampleWeightedDDP
+
+
+class FSDP(Extension):
+    strategy = "fsdp"
+    title = "PyTorch FSDP2"
+
+    def strategy_class(self, settings: Settings, world: int) -> "type[SampleWeightedDDP] | None":
+        from lightning_byoc.extensions.fsdp.strategy import FSDP2Strategy
+
+        # One rank has nothing to share, and NCCL's average over one rank corrupts gradients (nccl#1950).
+        return FSDP2Strategy if world > 1 else None
