@@ -1,0 +1,1 @@
+"""`report.html`, which says where a job's time went. Nothing here imports torch."""
