@@ -78,15 +78,21 @@ def test_execution_parameters(endpoint):
         ((b"[1, 2]",), 400, '{"instances"'),
         (([],), 400, "no instances"),
         (([ROWS[0], [1, 2]],), 400, "instance 1 is not 784 numbers"),
+        (([ROWS[0], ROWS[0], [256] * 784],), 400, "instance 2 must hold pixel values"),
         (([[None] * 784],), 400, "pixel values from 0 to 255"),
         ((b"\xff\xfe", "text/csv"), 400, "utf-8"),
         ((b"[1]\n{", "application/jsonlines"), 400, "line 2 is not JSON"),
         ((png(DIGITS[0])[:60], "image/png"), 400, "truncated"),
         ((png(np.zeros((30, 40), np.uint8)), "image/png"), 400, "40x30"),
+        (
+            (saved(lambda it: Image.new("1", (10000, 9000)).save(it, "PNG")), "image/png"),
+            400,
+            "exceeds limit",
+        ),
         ((npy(np.array([{}])), "application/x-npy"), 400, "allow_pickle"),
         ((npy(DIGITS)[:-9], "application/x-npy"), 400, "cannot be read"),
     ],
-    ids=range(14),
+    ids=range(16),
 )
 def test_a_bad_request_is_told_why_and_the_server_stays_up(endpoint, request_, status, words):
     got, body = endpoint.invoke(*request_)

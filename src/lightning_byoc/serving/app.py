@@ -1,55 +1,62 @@
 """The three routes of SageMaker's inference contract."""
 
 import asyncio
-from concurrent.futures import ThreadPoolExecutor
+import math
 from contextlib import suppress
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
+from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from lightning_byoc.contract.bodies import media_type
-from lightning_byoc.serving.answers import Answerer, Refusal
+from lightning_byoc.sagemaker.bodies import media_type
 from lightning_byoc.serving.formats import choose_format, encode
+from lightning_byoc.serving.model_queue import ModelQueue
+from lightning_byoc.serving.predictor import Predictor, RequestError
 
-PAYLOAD_LIMIT_MB = 6
 _LINGER_SECONDS = 2
 
 
-def make_app(answerer: Answerer) -> FastAPI:
+def make_app(predictor: Predictor, limit_mb: int) -> FastAPI:
+    """A limit of 0 is none, as in a batch transform."""
     app = FastAPI(openapi_url=None)
-    # torch already spreads one request over the cores. A thread of its own keeps /ping answering.
-    model_thread = ThreadPoolExecutor(1)
+    queue = ModelQueue()
 
     @app.api_route("/ping", methods=["GET", "POST"])
     async def ping() -> Response:
-        return Response(status_code=200 if answerer.is_healthy() else 503)
+        return Response(status_code=200 if predictor.is_healthy() else 503)
 
     @app.get("/execution-parameters")
     async def execution_parameters() -> dict[str, int | str]:
         return {
             "MaxConcurrentTransforms": 1,
             "BatchStrategy": "MULTI_RECORD",
-            "MaxPayloadInMB": PAYLOAD_LIMIT_MB,
+            "MaxPayloadInMB": limit_mb,
         }
 
-    @app.post("/invocations")
     async def invocations(request: Request) -> Response:
-        content_type = media_type(request.headers.get("content-type", ""))
-        body = await _body(request)
-        answer_type = choose_format(request.headers.get("accept", ""), content_type)
-        answer = model_thread.submit(lambda: encode(answerer.answer(body, content_type), answer_type))
-        return Response(await asyncio.wrap_future(answer), media_type=answer_type)
+        pieces = await _body(request, limit_mb, queue)
+        return await queue.run(request, lambda: respond(request.headers, b"".join(pieces)))
 
-    @app.exception_handler(Refusal)
-    async def refuse(_: Request, refusal: Refusal) -> Response:
+    def respond(headers: Headers, body: bytes) -> Response:
+        content_type = media_type(headers.get("content-type", ""), body)
+        answer_type = choose_format(headers.get("accept", ""), content_type)
+        return Response(encode(predictor.answer(body, content_type), answer_type), media_type=answer_type)
+
+    # A plain route is quicker, and FastAPI has no parameter to work out here.
+    app.add_route("/invocations", invocations, ["POST"])
+
+    @app.exception_handler(RequestError)
+    async def refuse(_: Request, refusal: RequestError) -> Response:
         kind = _EarlyResponse if refusal.status == 413 else JSONResponse
-        return kind({"error": refusal.cause}, refusal.status)
+        return kind(
+            {"error": refusal.cause}, refusal.status, {"Retry-After": "1"} if refusal.status == 503 else None
+        )
 
     @app.exception_handler(Exception)
     async def fail(_: Request, error: Exception) -> Response:
-        return await refuse(_, Refusal(500, f"{type(error).__name__}: {error}"))
+        return await refuse(_, RequestError(500, f"{type(error).__name__}: {error}"))
 
     return app
 
@@ -69,16 +76,18 @@ class _EarlyResponse(JSONResponse):
         await send({"type": "http.response.body"})
 
 
-async def _body(request: Request) -> bytes:
-    limit, body = PAYLOAD_LIMIT_MB * 2**20, bytearray()
-    too_large = Refusal(413, f"the body is over the limit of {PAYLOAD_LIMIT_MB} MB.")
+async def _body(request: Request, limit_mb: int, queue: ModelQueue) -> list[bytes]:
+    """In pieces, because a request that is dropped should cost no copy."""
+    limit, pieces, size = limit_mb * 2**20 or math.inf, [], 0
+    too_large = RequestError(413, f"the body is over the limit of {limit_mb} MB.")
     if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
     try:
         async for piece in request.stream():
-            body += piece
-            if len(body) > limit:
+            pieces.append(piece)
+            queue.note_reading()
+            if (size := size + len(piece)) > limit:
                 raise too_large
     except ClientDisconnect:
-        raise Refusal(400, "the body is cut short.") from None
-    return bytes(body)
+        raise RequestError(400, "the body is cut short.") from None
+    return pieces

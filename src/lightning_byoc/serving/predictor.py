@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,20 +10,19 @@ from lightning import LightningModule
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import Tensor
 
-from lightning_byoc.contract.bodies import CSV, JSON, JSON_LINES, instances
-from lightning_byoc.data.portion import batch_size
-from lightning_byoc.training.records import Splitter
+from lightning_byoc.inference.predict_shard import batch_size
+from lightning_byoc.inference.unbatch import answers
+from lightning_byoc.sagemaker.bodies import CSV, JSON, JSON_LINES, NPY, numeric_instances, read_array
 
 
-class Refusal(Exception):
+class RequestError(Exception):
     def __init__(self, status: int, cause: str) -> None:
         self.status, self.cause = status, cause[:1000].encode(errors="replace").decode()
 
 
-class Answerer:
+class Predictor:
     def __init__(self, model: LightningModule) -> None:
         self._model = model.to("cuda" if torch.cuda.is_available() else "cpu")
-        self._split = Splitter()
         self._decode = getattr(model, "decode_request", lambda *_: None)
         takes_index = is_param_in_hook_signature(model.predict_step, "batch_idx", min_args=2)
         self._step_arguments = (0,) if takes_index else ()
@@ -35,21 +33,21 @@ class Answerer:
 
     @torch.inference_mode()
     def answer(self, body: bytes, content_type: str) -> list[Any]:
-        run: Callable[[], Any]
+        step: Callable[[Any], Any]
         with _blaming_the_request(f"the {content_type} body cannot be read"):
             if (batch := self._decode(body, content_type)) is not None:
-                count, batch = batch_size(batch), self._transfer(batch)
-                run = partial(self._model.predict_step, batch, *self._step_arguments)
-            elif records := instances(body, content_type):
-                run, count = self._forward(records, content_type), len(records)
+                count, batch, step = batch_size(batch), self._transfer(batch), self._predict_step
+            elif content_type == NPY:
+                count, batch, step = len(array := read_array(body)), self._tensor(array), self._forward
+            elif records := numeric_instances(body, content_type):
+                count, batch, step = len(records), self._stacked(records, content_type), self._forward
             else:
-                known = f"{JSON}, {JSON_LINES} or {CSV}"
-                raise Refusal(
+                known = f"{JSON}, {JSON_LINES}, {CSV} or {NPY}"
+                raise RequestError(
                     415, f"this model does not take the content type '{content_type}'. Send {known}."
                 )
-        with _blaming_the_request("the model cannot take this input"):
-            output = run()
-        return self._split(output, count)
+        step = _blaming_the_request("the model cannot take this input")(step)
+        return answers(step(batch), count, batch, step)
 
     def is_healthy(self) -> bool:
         """An error in a CUDA kernel, such as an unknown token id, lasts until the process ends."""
@@ -65,23 +63,33 @@ class Answerer:
         batch = model.transfer_batch_to_device(model.on_before_batch_transfer(batch, 0), model.device, 0)
         return model.on_after_batch_transfer(batch, 0)
 
-    def _forward(self, records: list[Any], content_type: str) -> Callable[[], Any]:
+    def _predict_step(self, batch: Any) -> Any:
+        return self._model.predict_step(batch, *self._step_arguments)
+
+    def _forward(self, batch: Tensor | dict[str, Tensor]) -> Any:
+        return self._model(**batch) if isinstance(batch, dict) else self._model(batch)
+
+    def _stacked(self, records: list[Any], content_type: str) -> Tensor | dict[str, Tensor]:
         """An instance is a tensor as nested lists, or an object with one for each argument of `forward`."""
         if content_type == CSV:
             records = [
-                [int(cell) if cell.strip().isdecimal() else float(cell) for cell in row] for row in records
+                [int(cell) if cell.strip().removeprefix("-").isdecimal() else float(cell) for cell in row]
+                for row in records
             ]
         if isinstance(records[0], dict):
-            columns = {name: self._tensor([record[name] for record in records]) for name in records[0]}
-            return partial(self._model, **columns)
-        return partial(self._model, self._tensor(records))
+            if any(record.keys() != records[0].keys() for record in records):
+                raise ValueError("every instance must have the same keys.")
+            return {name: self._tensor([record[name] for record in records]) for name in records[0]}
+        return self._tensor(records)
 
-    def _tensor(self, values: list[Any]) -> Tensor:
+    def _tensor(self, values: Any) -> Tensor:
         array = np.array(values)
-        if array.dtype.kind not in "bif" or not np.isfinite(array).all():
+        if array.dtype.kind not in "biuf" or not np.isfinite(array).all():
             raise ValueError("every instance must be finite numbers, in lists of one shape.")
-        keeps_type = array.dtype.kind == "b" or (array.dtype.kind == "i" and self._takes_ids)
-        tensor = torch.from_numpy(array).to(self._model.device)
+        keeps_type = array.dtype.kind == "b" or (array.dtype.kind in "iu" and self._takes_ids)
+        # An npy file may have any width and byte order.
+        usual = {"b": np.bool_, "f": np.float64}.get(array.dtype.kind, np.int64)
+        tensor = torch.from_numpy(array.astype(usual, order="C", copy=False)).to(self._model.device)
         return tensor if keeps_type else tensor.to(self._model.dtype)
 
 
@@ -89,8 +97,8 @@ class Answerer:
 def _blaming_the_request(what: str) -> Iterator[None]:
     try:
         yield
-    except (Refusal, torch.OutOfMemoryError):
+    except (RequestError, torch.OutOfMemoryError):
         raise
     except Exception as error:
         cause = str(error) if isinstance(error, ValueError) else f"{type(error).__name__}: {error}"
-        raise Refusal(400, f"{what}: {cause}") from error
+        raise RequestError(400, f"{what}: {cause}") from error

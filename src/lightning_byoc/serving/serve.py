@@ -1,19 +1,22 @@
 """`python train.py serve` and `byoc serve`."""
 
 import argparse
+import atexit
 import os
 import signal
 import socket
 import sys
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
 import uvicorn
+from PIL import Image
 
-from lightning_byoc.contract.cluster import find_root
-from lightning_byoc.contract.failure import JobError
-from lightning_byoc.contract.flags import hyperparameter_flags, positive
-from lightning_byoc.contract.values import by_canonical_name
+from lightning_byoc.launch.flags import hyperparameter_flags, positive
+from lightning_byoc.sagemaker.cluster import find_root
+from lightning_byoc.sagemaker.failure import JobError
+from lightning_byoc.sagemaker.values import by_canonical_name
 
 # SageMaker kills an endpoint's container 30 s after SIGTERM.
 _GRACE_SECONDS = 25
@@ -21,16 +24,21 @@ _GRACE_SECONDS = 25
 
 def serve(arguments: Sequence[str]) -> int:
     # uvicorn finishes its open requests first, and then hands the signal on to this.
-    for number in (signal.SIGTERM, signal.SIGINT):
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, _leave)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
     options, words = _parser().parse_known_args(arguments)
     flags = by_canonical_name(hyperparameter_flags(words))
 
+    if not (limit := os.environ.get("SAGEMAKER_MAX_PAYLOAD_IN_MB") or "6").isdecimal():
+        raise JobError(f"SAGEMAKER_MAX_PAYLOAD_IN_MB must be a whole number, not {limit!r}.")
+    # Pillow reads a picture's size from its header, and by itself only warns at its limit.
+    warnings.simplefilter("error", Image.DecompressionBombWarning)
+
     # These import torch, which --help should not wait for.
-    from lightning_byoc.serving.answers import Answerer
+    from lightning_byoc.inference.load import load
     from lightning_byoc.serving.app import make_app
-    from lightning_byoc.training.trained import load
+    from lightning_byoc.serving.predictor import Predictor
 
     model = load(options.model or (find_root() or Path("/opt/ml")) / "model", {}, flags)
     address = options.host or ("127.0.0.1" if options.model else "0.0.0.0")
@@ -40,18 +48,26 @@ def serve(arguments: Sequence[str]) -> int:
         raise JobError(f"cannot listen on port {options.port}: {error}") from error
     # SageMaker's front end keeps its connections for a minute, and must be the one to close them.
     config = uvicorn.Config(
-        make_app(Answerer(model)),
+        make_app(Predictor(model), int(limit)),
         log_level="warning",
         timeout_keep_alive=75,
         timeout_graceful_shutdown=_GRACE_SECONDS,
     )
     print(f"Serving {type(model).__name__} on {address}:{options.port}.", flush=True)
+    print(f"The model runs on {model.device}.", flush=True)
+    if model.device.type == "cpu" and any(Path("/dev").glob("nvidia[0-9]*")):
+        print(
+            "Warning: this host has a GPU that torch cannot use. Its driver may be too old for the image's "
+            "CUDA. On an endpoint, choose a newer InferenceAmiVersion.",
+            flush=True,
+        )
     uvicorn.Server(config).run([listener])
     return 0
 
 
 def _leave(*_: object) -> None:
     """Not `sys.exit`, which would wait for a model that is still busy with an abandoned request."""
+    atexit._run_exitfuncs()  # one of them removes the unpacked model
     sys.stdout.flush()
     os._exit(0)
 
