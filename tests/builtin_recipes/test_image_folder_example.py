@@ -9,6 +9,8 @@ from PIL import Image
 from support import REPOSITORY, byoc, in_archive
 from support.server import serving
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_resnet_is_rehearsed_scored_and_served(tmp_path):
     noise = np.random.RandomState(0)

@@ -6,12 +6,11 @@ import shutil
 import pytest
 
 from lightning_byoc import load_model
-from support import wait_until
 from support.jobs import Job, assert_same_result
 from support.server import serving
 from support.texts import LABELS, make_encoder, reviews, write_csv
 
-pytestmark = pytest.mark.xdist_group("text")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("text")]
 LEARN = {"recipe": "text-classifier", "learning-rate": 0.007, "epochs": 6, "batch-size": 8, "max-length": 16}
 LEARN |= {"early-stopping-patience": 6}
 
@@ -42,7 +41,7 @@ def test_shards_that_lack_a_class_train_one_classifier_that_loads_offline(traine
 
 def test_it_resumes_exactly(job, trained, channels):
     first = job(LEARN | {"checkpoint-every-steps": 5}, 2, channels).start()
-    wait_until(lambda: "epoch=1" in first.log or first.hosts[0].status is not None)
+    first.wait_for("epoch=1")
     first.kill()
     first.wait()
     second = first.restarted(job).succeed()

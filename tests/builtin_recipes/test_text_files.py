@@ -121,8 +121,8 @@ def test_classes_are_sorted_as_numbers_and_must_be_distinct():
         agreed_classes({"pos": ""})
 
 
-def test_a_row_of_totals_does_not_become_a_class_unnoticed(tmp_path, capsys):
-    found = files_in(tmp_path, {"a.csv": "text,label\na,1\nb,\uff11\nc,0\nd,0\nTotal,2\n"})
+def test_a_label_that_stands_once_is_named(tmp_path, capsys):
+    found = files_in(tmp_path, {"a.csv": "text,label\na,1\nb,\uff11\nc,0\nd,0\ne,2\n"})
     warn_of_lone_labels(found.read("train", known := {}), known)
     assert (
         capsys.readouterr().out
@@ -137,3 +137,20 @@ def test_an_epoch_holds_each_text_once_with_neighbours_of_one_length():
     assert sorted(order) == list(range(4999))
     padded = sum(len(batch) * batch.max() for batch in lengths[order].split(16))
     assert padded < 1.05 * lengths.sum()
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "line"),
+    [
+        ("", "Total,6\n", 14),
+        ("", ",6\n", 14),
+        ("", "Summe,6\n", 14),
+        ("(words),(0 or 1)\n", "", 2),
+        ("chars,stars\n", "", 2),
+    ],
+)
+def test_a_row_of_totals_or_units_is_skipped_by_its_line(tmp_path, capsys, before, after, line):
+    rows = [(f"review {number}", str(number % 2)) for number in range(12)]
+    table = "text,label\n" + before + "".join(f"{text},{label}\n" for text, label in rows) + after
+    assert files_in(tmp_path, {"a.csv": table}).read("train", known := {}) == rows and [*known] == ["0", "1"]
+    assert f"a.csv, line {line} looks like totals or units" in capsys.readouterr().out

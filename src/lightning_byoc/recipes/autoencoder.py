@@ -149,8 +149,7 @@ class MnistData(L.LightningDataModule):
     def _resident(self, files: DigitFiles, split: Split) -> Digits:
         trainer = self.trainer
         pixels = files.read(split, shared=bool(trainer and trainer.num_devices > 1))
-        device = trainer.strategy.root_device if trainer and not self.augment else "cpu"
-        return Digits(torch.from_numpy(pixels).reshape(-1, SIDE * SIDE).to(device))
+        return Digits(torch.from_numpy(pixels).reshape(-1, SIDE * SIDE))
 
 
 def _none_found(purpose: str, folder: Path) -> str:

@@ -21,7 +21,7 @@ _DISTORT = v2.Compose(
 
 
 class Digits(Dataset[Tensor]):
-    """Some rows of a tensor of digits that stays on the training device, one byte a pixel."""
+    """Some rows of a tensor of digits, one byte a pixel. It stays on the CPU, for loader workers."""
 
     def __init__(self, pixels: Tensor, rows: Any = None, augment: bool = False) -> None:
         self.pixels, self.augment = pixels, augment
@@ -35,10 +35,6 @@ class Digits(Dataset[Tensor]):
 
     def __getitems__(self, indices: list[int]) -> Tensor:
         rows = torch.from_numpy(self.rows[indices])
-        if self.pixels.is_cuda:
-            # A copy from pinned memory is queued; any other would wait for the GPU.
-            rows = rows.pin_memory().to(self.pixels.device, non_blocking=True)
-        # A product rounds alike on a GPU and on a data host's CPU, which a quotient need not.
         digits = self.pixels.index_select(0, rows).float().mul_(1 / 255)
         if self.augment:
             return torch.stack([_DISTORT(digit.view(1, SIDE, SIDE)).flatten() for digit in digits])
@@ -48,6 +44,10 @@ class Digits(Dataset[Tensor]):
 class DigitStream(IterableDataset[dict[str, Any]]):
     def __init__(self, files: DigitFiles) -> None:
         self.files = files
+
+    def __len__(self) -> int:
+        """This reads every file. Only a long prediction asks, to tell the time left."""
+        return sum(1 for _ in self.files.each())
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         for source, index, digit in self.files.each():

@@ -111,7 +111,7 @@ def _pieces(file: Path, split: Split) -> Iterator[Pixels]:
             yield from _read_npz(file, split)
         else:
             yield from _read_idx(file)
-    except (OSError, EOFError, ValueError, MemoryError, zlib.error, zipfile.BadZipFile) as error:
+    except Exception as error:  # a damaged header can raise nearly anything
         raise ValueError(f"{file} cannot be read: {error}") from error
 
 
@@ -135,7 +135,7 @@ def _npz_splits(file: Path) -> list[Split]:
     try:
         with zipfile.ZipFile(file) as archive:
             names = [name.removesuffix(".npy") for name in archive.namelist()]
-    except zipfile.BadZipFile as error:
+    except (OSError, ValueError, NotImplementedError, zipfile.BadZipFile) as error:
         raise ValueError(f"{file} cannot be read: {error}") from error
     if splits := [split for split, key in _NPZ_KEYS.items() if key in map(str.lower, names)]:
         return splits
@@ -173,9 +173,22 @@ def as_fractions(values: NDArray[Any], name: str) -> NDArray[np.float32]:
 def read_picture(file: Path | IO[bytes]) -> Pixels:
     with Image.open(file, formats=["PNG", "JPEG"]) as picture:
         _check_size(picture.height, picture.width)
+        if picture.has_transparency_data:
+            return _as_it_looks(picture)[None]
         # Pillow would clip 16-bit grey instead of scaling it.
         grey = np.array(picture) >> 8 if picture.mode.startswith("I") else np.array(picture.convert("L"))
     return grey.astype(np.uint8)[None]
+
+
+def _as_it_looks(picture: Image.Image) -> Pixels:
+    """On the background that lets its strokes show: black behind light ones, and white behind dark ones."""
+    grey, opacity = np.moveaxis(np.array(picture.convert("RGBA").convert("LA"), np.float32), -1, 0)
+    if picture.mode.startswith("I"):
+        values = np.array(picture)
+        grey, opacity = values >> 8, 255.0 * (values != picture.info["transparency"])
+    background = 0 if (grey * opacity).sum() >= 127.5 * opacity.sum() else 255
+    shown: Pixels = np.rint(background + (grey - background) * opacity / 255).astype(np.uint8)
+    return shown
 
 
 def _check_size(height: int, width: int) -> None:

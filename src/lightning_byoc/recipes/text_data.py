@@ -9,6 +9,7 @@ from torch.utils.data import IterableDataset, Sampler
 
 from lightning_byoc.recipes.files import every_ranks
 from lightning_byoc.recipes.text_files import TextFiles
+from lightning_byoc.sagemaker.log_lines import say
 
 # A text and its label.
 Example = tuple[str, str]
@@ -40,6 +41,10 @@ class TextStream(IterableDataset[dict[str, Any]]):
     def __init__(self, files: TextFiles) -> None:
         self.files = files
 
+    def __len__(self) -> int:
+        """This reads every file. Only a long prediction asks, to tell the time left."""
+        return sum(1 for _ in self.files.each())
+
     def __iter__(self) -> Iterator[dict[str, Any]]:
         return (
             {"source": source, "index": index, "texts": text} for source, index, text in self.files.each()
@@ -68,11 +73,11 @@ def agreed_classes(labels: Mapping[str, str]) -> list[str]:
 
 
 def warn_of_lone_labels(examples: Iterable[Example], labels: Mapping[str, str]) -> None:
-    """A row of totals, or a misspelt label, would otherwise become a class unnoticed."""
+    """A misspelt label would otherwise become a class unnoticed."""
     own = Counter(label for _, label in examples)
     parts = every_ranks(own)
     for label in (label for label in own if max(part[label] for part in parts) == 1):
-        print(f"Warning: the class '{label}' has only one text on this host: {labels[label]}.", flush=True)
+        say(f"Warning: the class '{label}' has only one text on this host: {labels[label]}.")
 
 
 def refuse_unknown(labels: Mapping[str, str], classes: Sequence[str]) -> None:

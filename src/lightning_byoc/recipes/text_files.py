@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from lightning_byoc.recipes.files import Split, open_unpacked, split_of, visible_files
-from lightning_byoc.recipes.text_tables import json_rows, table_rows, whole_characters
+from lightning_byoc.recipes.text_tables import json_rows, table_rows, totals_and_units, whole_characters
+from lightning_byoc.sagemaker.log_lines import say
 
 _READERS = {".csv": table_rows, ".tsv": table_rows, ".jsonl": json_rows, ".ndjson": json_rows}
 # Names that tables often have, but so do a data set's notes.
@@ -34,12 +35,24 @@ class TextFiles:
 
     def read(self, split: Split, known: dict[str, str]) -> list[tuple[str, str]]:
         """Texts and labels. `known` gains each new label, with the place where it first stands."""
-        examples = []
+        examples: list[tuple[str, str]] = []
+        # Where each label first stands, and where the first and the last row of each table do.
+        places: dict[str, str] = {}
+        edges: dict[int, str] = {}
         for file in self.by_split.get(split, []):
+            first = len(examples)
             for line, text, label in self._records(file, labelled=True):
-                if label not in known:
-                    known[label] = f"{file}, line {line}"
+                places.setdefault(label, f"{file}, line {line}")
+                if len(examples) == first and not _is_review(file):
+                    edges[first] = f"{file}, line {line}"
                 examples.append((text, sys.intern(label)))
+            if first in edges:
+                edges[len(examples) - 1] = f"{file}, line {line}"
+        for row in sorted(totals_and_units(examples, edges.keys(), known), reverse=True):
+            text, label = examples.pop(row)
+            say(f"Warning: {edges[row]} looks like totals or units, and is skipped: {(text, label)!r:.80}")
+        for _, label in examples:
+            known.setdefault(label, places[label])
         return examples
 
     def each(self) -> Iterator[tuple[str, int, str]]:
@@ -58,7 +71,7 @@ class TextFiles:
                 raise ValueError(f"{file} is no text file. Save it as CSV to use it.")
             return _suffix(file) in _OTHERWISE and any(self._records(file, labelled=False))
         except ValueError as error:
-            print(f"Warning: a file is passed over. {error}", flush=True)
+            say(f"Warning: a file is passed over. {error}")
             return False
 
     def _records(self, file: Path, labelled: bool) -> Iterator[tuple[int, str, str]]:

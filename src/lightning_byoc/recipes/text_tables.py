@@ -4,17 +4,22 @@ import csv
 import io
 import itertools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from lightning_byoc.contract.bodies import CSV, instances, json_line
+from lightning_byoc.sagemaker.bodies import CSV, JSON_LINES, instances, json_line
 
 _HEADER_WITHIN_LINES = 50
 _SEPARATORS = ",;\t|"
 # With one column, a spreadsheet may leave any of those unquoted.
 _NO_SEPARATOR = "\x1f"
 _CELL_LIMIT = 10_000_000
+_SUMMARY = re.compile(
+    r"(|(grand |sub)?totals?\b.{0,20}|sum|count|average|mean|units?|str(ing)?|\(.{,20}\)|\[.{,20}\]|=.*):?",
+    re.IGNORECASE,
+)
 
 # A line number, and that record's values in the columns that were asked for.
 Row = tuple[int, list[Any]]
@@ -60,6 +65,23 @@ def json_rows(open_lines: Lines, columns: Sequence[str]) -> Iterator[Row]:
             yield number, [values[place] for place in _places(list(map(_key, record)), columns, number)]
 
 
+def totals_and_units(
+    rows: Sequence[tuple[str, str]], edges: Collection[int], known: Collection[str]
+) -> list[int]:
+    """Of the first and last rows of tables, those that are no examples. A row is a text and its label."""
+    usual = Counter(label for number, (_, label) in enumerate(rows) if number not in edges)
+    # In a very small table, a label that stands once tells nothing.
+    is_settled = usual.total() >= 3 * len(usual) > 3
+    return [
+        number
+        for number in edges
+        if (label := rows[number][1]) not in usual and label not in known
+        if _SUMMARY.fullmatch(text := rows[number][0])
+        or _SUMMARY.fullmatch(label)
+        or (is_settled and len(text.split()) <= 2)
+    ]
+
+
 def requested_texts(body: bytes, content_type: str, column: str) -> list[str] | None:
     """A CSV body with a header is read as a file is. Otherwise a record is a text, or an object with one."""
     lines = partial(io.StringIO, body.decode("utf-8-sig") if content_type == CSV else "", newline=None)
@@ -68,7 +90,10 @@ def requested_texts(body: bytes, content_type: str, column: str) -> list[str] | 
         has_header = _find_header(lines(), [column])
     except ValueError:
         has_header = None
-    if has_header:
+    # In a later part of a file that was split by line, a text may be the column's name.
+    if has_header and (
+        len(has_header[2]) > 1 or not any(map(str.strip, itertools.islice(lines(), has_header[0] - 1)))
+    ):
         records = [values for _, values in table_rows(lines, [column])]
     elif (records := instances(body, content_type)) is None:
         return None
@@ -78,7 +103,10 @@ def requested_texts(body: bytes, content_type: str, column: str) -> list[str] | 
             record = next((value for name, value in record.items() if _key(name) == _key(column)), None)
         elif content_type == CSV:
             if len(record) > 1:
-                raise ValueError(f"row {number} has {len(record)} cells. Quote the text, or add a header.")
+                raise ValueError(
+                    f"row {number} has {len(record)} cells. Quote the text, or add a header. A batch "
+                    f"transform sends the header only once, so give it {JSON_LINES}."
+                )
             (record,) = record
         if not isinstance(record, str):
             raise ValueError(f"instance {number} is neither a text nor an object with one under '{column}'.")
