@@ -1,21 +1,37 @@
 """The `byoc` command."""
 
 import argparse
-import importlib
 import sys
+from importlib import import_module
 
-from lightning_byoc.contract.failure import JobError
+from lightning_byoc.sagemaker.failure import JobError
 
-# Each command is imported only when it runs, so that `byoc --help` is quick.
+# Each command's function, and its line in `byoc --help`.
 _COMMANDS = {
-    "train": ("launch.entry:train", "train on this machine, or as one host of a SageMaker job"),
+    "train": ("train:train", "train on this machine, or as one host of a SageMaker job"),
     "serve": ("serving.serve:serve", "answer /ping and /invocations with a trained model"),
     "rehearse": ("client.rehearse:main", "run a whole job as several hosts on this machine"),
+    "verify": ("client.verify:main", "check that interruptions do not change a job's result"),
     "tune": ("client.tune:main", "search hyperparameters on this machine"),
-    "submit": ("client.submit:main", "send a job to SageMaker and follow it"),
+    "report": ("client.compare_reports:main", "compare runs or trials on one page"),
+    "doctor": ("client.aws.doctor:main", "check an AWS account before anything is built or rented"),
+    "submit": ("client.aws.submit:main", "send a job to SageMaker and follow it"),
+    "submit-tuning": ("client.aws.submit_tuning:main", "send a hyperparameter search to SageMaker"),
+    "jobs": ("client.aws.jobs:list_jobs", "list SageMaker jobs"),
+    "logs": ("client.aws.follow:main", "follow a SageMaker job"),
+    "stop": ("client.aws.jobs:stop", "stop a SageMaker job"),
+    "fetch": ("client.aws.fetch:main", "download a SageMaker job's model and output"),
+    "resume": ("client.aws.resume:main", "start a new SageMaker job from another's checkpoints"),
 }
 # The libraries that only some commands need, and the extra that brings each.
-_EXTRAS = {"boto3": "cloud", "optuna": "tune", "fastapi": "serve", "uvicorn": "serve"}
+_EXTRAS = {
+    "boto3": "cloud",
+    "botocore": "cloud",
+    "platformdirs": "cloud",
+    "optuna": "tune",
+    "fastapi": "serve",
+    "uvicorn": "serve",
+}
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -25,12 +41,18 @@ def main(arguments: list[str] | None = None) -> None:
     for name, (_, summary) in _COMMANDS.items():
         commands.add_parser(name, help=summary)
     command = parser.parse_args(arguments[:1]).command
-    module, _, function = _COMMANDS[command][0].partition(":")
     try:
-        sys.exit(getattr(importlib.import_module(f"lightning_byoc.{module}"), function)(arguments[1:]))
+        # Only the command that runs is imported, so `byoc --help` is quick and a fork can delete the rest.
+        module, _, function = _COMMANDS[command][0].partition(":")
+        sys.exit(getattr(import_module(f"lightning_byoc.{module}"), function)(arguments[1:]))
     except ModuleNotFoundError as error:
-        if error.name not in _EXTRAS:
+        missing = error.name or ""
+        if missing.startswith("lightning_byoc."):
+            sys.exit(f"byoc {command} needs {missing}, which was removed from this installation.")
+        if missing not in _EXTRAS:
             raise
-        sys.exit(f"byoc {command} needs {error.name}: pip install 'lightning-byoc[{_EXTRAS[error.name]}]'")
+        sys.exit(f"byoc {command} needs {missing}: pip install 'lightning-byoc[{_EXTRAS[missing]}]'")
     except (JobError, OSError) as error:
         sys.exit(f"byoc {command}: {error}")
+    except KeyboardInterrupt:
+        sys.exit(f"byoc {command}: interrupted.")

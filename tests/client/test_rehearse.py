@@ -25,9 +25,11 @@ import pytest
 from lightning_byoc import metric_definitions
 from lightning_byoc.client import rehearse
 from lightning_byoc.client.checkpoint_store import CheckpointStore
-from lightning_byoc.contract.failure import JobError
+from lightning_byoc.sagemaker.failure import JobError
 from support import BYOC, PROBE, REPOSITORY, SAMPLE, byoc, in_archive, run, wait_until
 from support.jobs import listing
+
+pytestmark = pytest.mark.slow
 
 
 def test_two_hosts_train_on_the_sample_and_the_regexes_read_what_metrics_csv_holds(tmp_path):
@@ -35,7 +37,9 @@ def test_two_hosts_train_on_the_sample_and_the_regexes_read_what_metrics_csv_hol
     (output,) = tmp_path.glob("runs/*")
     with tarfile.open(output / "model.tar.gz") as model, tarfile.open(output / "output.tar.gz") as data:
         assert model.getnames() == ["config.json", "model.safetensors"]
-        assert data.getnames() == ["loss.png", "metrics.csv", "reconstructions.png"]
+        assert [name for name in data.getnames() if not name.startswith("tensorboard/")] == [
+            "loss.png", "metrics.csv", "reconstructions.png", "report.html"
+        ]  # fmt: skip
     rows = list(csv.DictReader(io.StringIO(in_archive(output / "output.tar.gz", "metrics.csv").decode())))
     for metric, column in zip(metric_definitions(), ("train_loss", "val_loss", "test_loss"), strict=False):
         values = [row[column] for row in rows if row[column]]
@@ -155,10 +159,9 @@ def test_help_does_not_wait_for_torch():
 @pytest.mark.parametrize("way", ["wheel", "git"])
 def test_it_works_installed_outside_the_checkout(tmp_path, way):
     source, environment = tmp_path / "source", tmp_path / "environment"
-    shutil.copytree(
-        REPOSITORY / "src", source / "src", ignore=shutil.ignore_patterns("__pycache__", "*.egg-info")
-    )
-    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitattributes", ".gitignore"):
+    built = shutil.ignore_patterns("__pycache__", "*.egg-info")
+    shutil.copytree(REPOSITORY / "src", source / "src", symlinks=True, ignore=built)
+    for name in ("pyproject.toml", "README.md", "LICENSE", "train.py", ".gitattributes", ".gitignore"):
         shutil.copy(REPOSITORY / name, source)
     offline = ["--no-index", "--no-deps", "--no-build-isolation", "--disable-pip-version-check"]
     if way == "wheel":

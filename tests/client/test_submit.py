@@ -5,23 +5,20 @@ import json
 import pytest
 
 from lightning_byoc import metric_definitions
-from lightning_byoc.client import follow, submit
-from lightning_byoc.contract.failure import JobError
+from lightning_byoc.client.aws import follow, submit
+from lightning_byoc.sagemaker.failure import JobError
 from support import PROBE, SAMPLE, byoc
-from support.aws import ROLE
+from support.aws import IMAGE, ROLE, refusal
 from support.jobs import listing
 
-IMAGE = "123456789012.dkr.ecr.us-east-1.amazonaws.com/byoc:latest"
+pytestmark = pytest.mark.slow
 TARGET = ["--image", IMAGE, "--role", ROLE]
 
 
 @pytest.fixture
 def send(aws, monkeypatch):
     monkeypatch.setattr(follow, "_POLL_SECONDS", 0)
-    ecr = aws.client("ecr")
-    ecr.create_repository(repositoryName="byoc")
-    manifest = {"mediaType": "application/vnd.docker.distribution.manifest.v2+json", "layers": []}
-    ecr.put_image(repositoryName="byoc", imageTag="latest", imageManifest=json.dumps(manifest))
+    aws.push_image()
     return lambda *arguments: submit.main([*TARGET, *map(str, arguments)])
 
 
@@ -97,6 +94,8 @@ def test_it_exits_with_the_jobs_failure_reason(send, capsys):
         (["--job-name", "my_job"], "may hold only letters"),
         (["--monitor", "x" * 2501], "monitor has a length of 2501, and SageMaker allows 2500"),
         (["--role", "admin"], "--role takes an ARN"),
+        (["--env", "MY-VAR=1"], r"the name Environment\.MY-VAR cannot be"),
+        (["--max-run", 9999999], "SageMaker allows 28 days"),
     ],
 )
 def test_mistakes_are_found_before_anything_is_sent(aws, send, flags, words):
@@ -116,3 +115,37 @@ def test_s3_channels_are_counted_over_every_page_without_folder_markers(aws, sen
     assert "also matches train-old/1" in capsys.readouterr().err
     with pytest.raises(JobError, match="channel 'train' is empty"):
         send("--channel", "train=s3://data/nothing/")
+
+
+def test_a_check_that_is_denied_is_a_warning_and_the_job_is_sent(aws, send, capsys):
+    aws.runs_jobs, aws.denies = False, lambda request: True
+    aws.answers["DescribeImages"] = [refusal("AccessDeniedException")]
+    assert send("--channel", "train=s3://theirs/data/", "--no-wait") == 0
+    warnings = capsys.readouterr().err
+    assert all(f"{call} was denied" in warnings for call in ("DescribeImages", "ListObjectsV2", "HeadBucket"))
+    assert len(aws.requests["CreateTrainingJob"]) == 1
+
+
+def test_a_default_bucket_that_a_stranger_owns_is_refused(aws, send):
+    aws.denies = lambda request: request.method == "HEAD"
+    with pytest.raises(JobError, match="is another account's"):
+        send("--channel", f"train={SAMPLE}")
+
+
+def test_a_large_channel_is_not_listed_to_its_end(aws, send, monkeypatch):
+    monkeypatch.setenv("MOTO_S3_DEFAULT_MAX_KEYS", "2")
+    aws.runs_jobs, s3 = False, aws.client("s3")
+    s3.create_bucket(Bucket="data")
+    for number in range(20):
+        s3.put_object(Bucket="data", Key=f"train/{number}")
+    assert send("--channel", "train=s3://data/train/", "--shard", "train", "--hosts", 3, "--no-wait") == 0
+    assert sum(path.startswith("/data?list-type") for _, path, _ in aws.rest_requests) == 2
+
+
+def test_a_kms_key_covers_the_uploads(aws, send, tmp_path):
+    aws.runs_jobs = False
+    (tmp_path / "kms.json").write_text(json.dumps({"OutputDataConfig": {"KmsKeyId": "alias/team"}}))
+    assert send("--channel", f"train={SAMPLE}", "--aws-request", tmp_path / "kms.json", "--no-wait") == 0
+    bucket = "sagemaker-us-east-1-123456789012"
+    heads = [aws.client("s3").head_object(Bucket=bucket, Key=key) for key in aws.keys(bucket)]
+    assert [head["SSEKMSKeyId"] for head in heads] == ["alias/team"] * 3

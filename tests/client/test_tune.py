@@ -11,8 +11,10 @@ import pytest
 from lightning_byoc.client import tune
 from lightning_byoc.client.request import Request
 from lightning_byoc.client.search_space import read_space
-from lightning_byoc.contract.failure import JobError
+from lightning_byoc.sagemaker.failure import JobError
 from support import BYOC, PROBE, byoc, wait_until
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_search_survives_a_failed_trial_and_an_interruption(tmp_path):
@@ -73,3 +75,19 @@ def test_a_search_that_cannot_work_does_not_start(tmp_path, flags, words):
     with pytest.raises(JobError, match=words):
         tune.main([*flags, "--output-dir", str(tmp_path)])
     assert not any(tmp_path.iterdir())
+
+
+def test_trials_are_ranked_by_any_logged_value_and_an_unknown_one_ends_the_search(tmp_path):
+    flags = ["tune", "--recipe", PROBE, "--epochs", 1, "--range", "samples=10:99", "--output-dir", tmp_path]
+    refusal = byoc(*flags, "--trials", 9, "--parallel", 1, "--tune-objective", "accuracy", status=1).stderr
+    assert "logged only:" in refusal and "train/sample" in refusal and not (tmp_path / "trial-2").exists()
+    byoc(*flags, "--trials", 2, "--tune-objective", "train/sample", "--tune-maximize")
+    best, rows = (
+        json.loads((tmp_path / "best.json").read_text()),
+        [*csv.DictReader((tmp_path / "trials.csv").open())],
+    )
+    most = max(int(row["samples"]) for row in rows)
+    assert best["hyperparameters"] == {"samples": most} and best["train/sample"] == pytest.approx(
+        (most - 1) / 2
+    )
+    assert "2 run(s)" in byoc("report", tmp_path, "--output", tmp_path / "trials.html").stdout

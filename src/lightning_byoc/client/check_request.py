@@ -7,14 +7,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from lightning_byoc.client.request import Request
-from lightning_byoc.contract.cluster import Cluster
-from lightning_byoc.contract.failure import Failure, JobError
-from lightning_byoc.contract.groups import assign_roles
-from lightning_byoc.contract.job import Channel, Job, split_platform_keys
-from lightning_byoc.contract.settings import Settings
-from lightning_byoc.contract.values import by_canonical_name
-from lightning_byoc.launch.checks import check_channels, check_ranks
+from lightning_byoc.launch.preflight import check_job
 from lightning_byoc.launch.script import find_script
+from lightning_byoc.sagemaker.cluster import Cluster
+from lightning_byoc.sagemaker.failure import Failure, JobError
+from lightning_byoc.sagemaker.groups import assign_roles
+from lightning_byoc.sagemaker.job import Channel, Job, split_platform_keys
+from lightning_byoc.sagemaker.settings import Settings
+from lightning_byoc.sagemaker.values import by_canonical_name
 
 
 def check(request: Request, more: Mapping[str, str] | None = None) -> None:
@@ -38,21 +38,30 @@ def check(request: Request, more: Mapping[str, str] | None = None) -> None:
     )
     if find_script(job):
         return
+    if request.sharded and len(cluster.training_hosts) < len(cluster.hosts):
+        raise JobError(
+            f"channel '{min(request.sharded)}' is ShardedByS3Key, so some of its files go to hosts that "
+            "do not train. Leave out --shard."
+        )
     settings = Settings.read(hyperparameters)
-    check_channels(job, settings)
     # Without processes-per-host, the count of ranks depends on GPUs that only the instances know.
-    if settings.processes_per_host:
-        check_ranks(job, settings, settings.processes_per_host)
+    check_job(job, settings, settings.processes_per_host)
     # The other tasks take their recipe from the trained model, or need none.
     if settings.task != "fit":
         return
     # Importing Lightning takes seconds, which the checks above need not wait for.
-    from lightning_byoc.training.binding import bind
+    if job.command:
+        from lightning_byoc.script.hyperparameters import script_settings
+
+        script_settings(job)
+        return
+
+    from lightning_byoc.frontends.recipe import resolve_recipe
 
     try:
         # A recipe may print as it is imported, and stdout may be a request in JSON.
         with redirect_stdout(sys.stderr):
-            bind(job)
+            resolve_recipe(job)
     except ModuleNotFoundError as error:
         print(
             f"Warning: the recipe's own hyperparameters are not checked, because '{error.name}' is not "

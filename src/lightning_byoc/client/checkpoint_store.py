@@ -7,12 +7,13 @@ folder a moment late, and all hosts share one set of names.
 import shutil
 import threading
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from lightning_byoc.checkpoints.sync import IGNORED, UPLOADED, UPLOADING, marker
 from lightning_byoc.client.simulated_host import SimulatedHost
-from lightning_byoc.contract.archives import files_under
-from lightning_byoc.contract.sync import IGNORED, UPLOADED, UPLOADING, marker
+from lightning_byoc.sagemaker.archives import files_under
 
 _SYNC_SECONDS = 0.1
 # A file's size and time of change.
@@ -25,6 +26,7 @@ class CheckpointStore:
         self._synced: dict[str, Mapping[str, Version]] = {}
         self._writers: dict[str, str] = {}
         self._warned: set[str] = set()
+        self._has_failed = False
 
     def download(self, host: SimulatedHost) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -41,13 +43,13 @@ class CheckpointStore:
                 for host in hosts:
                     self._upload(host)
 
-        thread = threading.Thread(target=sync)
-        thread.start()
-        try:
-            yield
-        finally:
-            over.set()
-            thread.join()
+        with ThreadPoolExecutor(1) as thread:
+            syncing = thread.submit(sync)
+            try:
+                yield
+            finally:
+                over.set()
+        syncing.result()
         for host in hosts:
             self._upload(host)
 
@@ -59,15 +61,28 @@ class CheckpointStore:
             if now[key] != before.get(key):
                 self._warn_of_clash(key, host.name, rewritten=key in before)
                 file = host.checkpoints / key
-                with suppress(FileNotFoundError):  # deleted meanwhile
+                try:
                     marker(file, UPLOADING).touch()
                     _copy(file, self.folder / key)
                     marker(file, UPLOADED).touch()
+                except FileNotFoundError:
+                    pass  # it was deleted meanwhile
+                except OSError as error:
+                    self._warn_of_failure(error)
                 marker(file, UPLOADING).unlink(missing_ok=True)
-        for key in before.keys() - now.keys():
+        # After a failure, an old checkpoint may be the only one.
+        for key in () if self._has_failed else before.keys() - now.keys():
             (self.folder / key).unlink(missing_ok=True)
             self._writers.pop(key, None)
         self._synced[host.name] = now
+
+    def _warn_of_failure(self, error: OSError) -> None:
+        if not self._has_failed:
+            self._has_failed = True
+            self._say(
+                f"Warning: checkpoints cannot be copied to {self.folder}: {error.strerror}. The job goes on, "
+                "but a restart would lose the steps from here on."
+            )
 
     def _warn_of_clash(self, key: str, host: str, rewritten: bool) -> None:
         first = self._writers.setdefault(key, host)
@@ -90,7 +105,10 @@ def _versions(folder: Path) -> dict[str, Version]:
 
 
 def _copy(source: Path, destination: Path) -> None:
-    """As in S3, the copy appears whole or not at all."""
+    """As in S3, the copy appears only once it is complete."""
     destination.parent.mkdir(parents=True, exist_ok=True)
-    shutil.copyfile(source, marker(destination, IGNORED))
-    marker(destination, IGNORED).replace(destination)
+    try:
+        shutil.copyfile(source, marker(destination, IGNORED))
+        marker(destination, IGNORED).replace(destination)
+    finally:
+        marker(destination, IGNORED).unlink(missing_ok=True)

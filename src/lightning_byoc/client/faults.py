@@ -5,16 +5,17 @@ import signal
 from dataclasses import dataclass
 
 from lightning_byoc.client.simulated_host import SimulatedHost
-from lightning_byoc.contract.failure import JobError
+from lightning_byoc.sagemaker.failure import JobError
 
 FAULT_HELP = (
-    "KIND is spot, spot-no-warning, kill or freeze; HOST is algo-N; WHEN is a step (300) or seconds (20s). "
-    "Repeat the flag for one fault per restart"
+    "KIND is spot, spot-no-warning, kill, kill-worker or freeze; HOST is algo-N; WHEN is a step (300) or "
+    "seconds (20s). Repeat the flag for one fault per restart"
 )
 _SIGNALS = {
     "spot": signal.SIGTERM,
     "spot-no-warning": signal.SIGKILL,
     "kill": signal.SIGKILL,
+    "kill-worker": signal.SIGKILL,
     "freeze": signal.SIGSTOP,
 }
 _FORM = re.compile(r"(?P<kind>[\w-]+)(:(?P<host>[\w-]+))?@((?P<step>\d+)|(?P<seconds>\d+(\.\d+)?)s)")
@@ -46,6 +47,10 @@ class Fault:
             float(match["seconds"] or 0),
         )
 
+    @property
+    def spares_host(self) -> bool:
+        return self.text.startswith("kill-worker")
+
     def is_due(self, step: int, seconds: float) -> bool:
         return step >= self.step and seconds >= self.seconds
 
@@ -54,5 +59,7 @@ class Fault:
             if host.name in self.hosts:
                 if self.signal == signal.SIGTERM:
                     host.process.terminate()
+                elif self.spares_host:
+                    host.kill_worker()
                 else:
                     host.lose(self.signal)

@@ -1,21 +1,22 @@
 """`byoc rehearse`."""
 
+import argparse
 import sys
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
 from lightning_byoc.client.faults import FAULT_HELP, Fault
-from lightning_byoc.client.rehearsal import Interrupts, Rehearsal, Result
 from lightning_byoc.client.request import local_request, request_parser
-from lightning_byoc.contract.flags import add_output_dir
-from lightning_byoc.contract.log_lines import printed_value
+from lightning_byoc.client.simulated_job import Interrupts, Rehearsal, Result
+from lightning_byoc.launch.flags import add_output_dir
+from lightning_byoc.report.diagnosis import diagnose
+from lightning_byoc.report.page import REPORT, records_in
+from lightning_byoc.sagemaker.log_lines import printed_value
 
 
-def main(arguments: Sequence[str]) -> int:
-    parser = request_parser(
-        "rehearse", "Run a whole job as several hosts on this machine, without Docker or AWS."
-    )
+def rehearsal_parser(command: str, description: str) -> argparse.ArgumentParser:
+    parser = request_parser(command, description)
     add_output_dir(parser)
     parser.add_argument(
         "--checkpoint-dir",
@@ -24,13 +25,20 @@ def main(arguments: Sequence[str]) -> int:
         help="stands in for the S3 checkpoint prefix; give an earlier rehearsal's to continue it",
     )
     parser.add_argument("--fault", action="append", default=[], metavar="KIND[:HOST]@WHEN", help=FAULT_HELP)
+    return parser
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = rehearsal_parser(
+        "rehearse", "Run a whole job as several hosts on this machine, without Docker or AWS."
+    )
     options, words = parser.parse_known_args(arguments)
     request = local_request(options, words)
     faults = [Fault.read(text, request.host_names) for text in options.fault]
     say = partial(print, flush=True)
     rehearsal = Rehearsal(request, options.output_dir, say, Interrupts(), options.checkpoint_dir)
     result = rehearsal.run(faults)
-    _summarise(result, faults, options.output_dir)
+    _summarise(result, faults)
     if result.failure:
         print(f"The job failed: {result.failure}", file=sys.stderr)
     elif result.status:
@@ -41,7 +49,7 @@ def main(arguments: Sequence[str]) -> int:
     return result.status
 
 
-def _summarise(result: Result, faults: list[Fault], output_dir: Path) -> None:
+def _summarise(result: Result, faults: list[Fault]) -> None:
     if faults:
         print("\nFaults:")
         for interruption in result.interruptions:
@@ -53,4 +61,8 @@ def _summarise(result: Result, faults: list[Fault], output_dir: Path) -> None:
         print("\nMetrics, as SageMaker would capture them:")
         for name, value in result.metrics.items():
             print(f"  {name}: {printed_value(value)}")
-    print(f"\nModel:  {output_dir / 'model.tar.gz'}\nOutput: {output_dir / 'output.tar.gz'}", flush=True)
+    print(
+        f"\nModel:  {result.folder / 'model.tar.gz'}\nOutput: {result.folder / 'output.tar.gz'}", flush=True
+    )
+    if (report := result.folder / REPORT).is_file():
+        print(f"Report: {report}\n{diagnose(records_in(report.read_bytes())[0])}", flush=True)

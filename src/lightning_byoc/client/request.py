@@ -3,18 +3,19 @@
 import argparse
 import itertools
 import re
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from lightning_byoc.contract import flags
-from lightning_byoc.contract.archives import files_under, pack
-from lightning_byoc.contract.cluster import Group
-from lightning_byoc.contract.failure import JobError
-from lightning_byoc.contract.job import SOURCE_ARCHIVE, SOURCE_CHANNEL
-from lightning_byoc.contract.values import by_canonical_name
-
-SOURCE_LIMIT_MB = 100
+from lightning_byoc.client.source_files import source_files
+from lightning_byoc.launch import flags
+from lightning_byoc.sagemaker.archives import pack
+from lightning_byoc.sagemaker.cluster import Group
+from lightning_byoc.sagemaker.command import COMMAND_KEY, Command
+from lightning_byoc.sagemaker.failure import JobError
+from lightning_byoc.sagemaker.job import SOURCE_ARCHIVE, SOURCE_CHANNEL
+from lightning_byoc.sagemaker.values import by_canonical_name, canonical
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,10 @@ def request_parser(command: str, description: str) -> argparse.ArgumentParser:
         help="give each host its own files of this channel",
     )
     parser.add_argument(
-        "--source-dir", type=Path, metavar="DIR", help="the code to send (default: the recipe's folder)"
+        "--source-dir",
+        type=Path,
+        metavar="DIR",
+        help="the code to send (default: the recipe's folder, or the current one for a script)",
     )
     return parser
 
@@ -73,25 +77,37 @@ def local_request(options: argparse.Namespace, words: Sequence[str]) -> Request:
 def read_request(
     options: argparse.Namespace, hyperparameters: Mapping[str, str], channels: Mapping[str, Path | str]
 ) -> Request:
-    by_canonical_name(hyperparameters)  # refuses a key that is given in both spellings
+    given = by_canonical_name(hyperparameters)  # refuses a key that is given in both spellings
     for name in set(options.shard) - channels.keys():
         raise JobError(f"--shard names '{name}', but the channels are {sorted(channels)}.")
-    folder, recipe = _locate(hyperparameters.get("recipe"), options.source_dir)
+    folder: Path | None
+    script = None
+    if COMMAND_KEY in given:
+        folder, script, text = _locate_script(Command.read(given[COMMAND_KEY]), options.source_dir)
+        hyperparameters = {key: it for key, it in hyperparameters.items() if canonical(key) != COMMAND_KEY}
+        located = {COMMAND_KEY: text}
+    else:
+        folder, recipe = _locate(hyperparameters.get("recipe"), options.source_dir)
+        located = {"recipe": recipe} if recipe else {}
     if folder and SOURCE_CHANNEL in channels:
         raise JobError(
             f"the channel name '{SOURCE_CHANNEL}' is taken by the recipe's folder. Choose another."
         )
     groups = _read_groups(options)
-    not_source = {*channels.values(), getattr(options, "output_dir", None)}
+    places = [*channels.values(), *(getattr(options, it, None) for it in ("output_dir", "checkpoint_dir"))]
+    not_source = {place.resolve() for place in places if isinstance(place, Path)}
+    source = source_files(folder, not_source, for_script=COMMAND_KEY in given) if folder else {}
+    if script and script not in source:
+        raise JobError(
+            f"the script '{script}' is among the files that are not sent, or in a channel's folder."
+        )
     return Request(
         sum(len(group.hosts) for group in groups) or options.hosts or 1,
         channels,
         frozenset(options.shard),
-        dict(hyperparameters) | ({"recipe": recipe} if recipe else {}),
+        dict(hyperparameters) | located,
         folder,
-        _source_files(folder, {path.resolve() for path in not_source if isinstance(path, Path)})
-        if folder
-        else {},
+        source,
         groups,
     )
 
@@ -112,11 +128,30 @@ def _read_groups(options: argparse.Namespace) -> tuple[Group, ...]:
     return tuple(groups.values())
 
 
+def _source_folder(chosen: Path) -> Path:
+    if not chosen.is_dir():
+        raise JobError(f"--source-dir {chosen} is not a folder.")
+    return chosen.resolve()
+
+
+def _locate_script(command: Command, chosen: Path | None) -> tuple[Path, str | None, str]:
+    """The folder to send, the script's name within it, and the command that runs it from there."""
+    folder = _source_folder(chosen or Path.cwd())
+    if command.is_module:
+        return folder, None, shlex.join(["-m", command.target, *command.arguments])
+    file = folder / command.target if (folder / command.target).is_file() else Path(command.target)
+    file = file.parent.resolve() / file.name
+    if not (file.is_file() and file.is_relative_to(folder)):
+        raise JobError(
+            f"the script '{command.target}' is not a file in {folder}. Set --source-dir to its project."
+        )
+    name = file.relative_to(folder).as_posix()
+    return folder, name, shlex.join([name, *command.arguments])
+
+
 def _locate(recipe: str | None, chosen: Path | None) -> tuple[Path | None, str | None]:
     """The folder to send, and the recipe's name within it. An installed recipe needs no folder."""
-    if chosen and not chosen.is_dir():
-        raise JobError(f"--source-dir {chosen} is not a folder.")
-    folder = chosen.resolve() if chosen else None
+    folder = _source_folder(chosen) if chosen else None
     if recipe and recipe.endswith(".py"):
         file = (folder / recipe if folder and (folder / recipe).is_file() else Path(recipe)).resolve()
         folder = folder or file.parent
@@ -127,23 +162,3 @@ def _locate(recipe: str | None, chosen: Path | None) -> tuple[Path | None, str |
     if top and not folder and (Path(f"{top}.py").is_file() or Path(top).is_dir()):
         folder = Path.cwd()
     return folder, recipe
-
-
-def _source_files(folder: Path, not_source: set[Path]) -> dict[str, Path]:
-    size = 0
-
-    def keep(path: Path) -> bool:
-        nonlocal size
-        if path.name.startswith(".") or path.name == "__pycache__" or path.resolve() in not_source:
-            return False
-        if path.is_dir():
-            return path != folder / "runs" and not any(path.glob("pyvenv.cfg"))
-        size += path.stat().st_size if path.is_file() else 0
-        if size > SOURCE_LIMIT_MB * 2**20:
-            raise JobError(
-                f"{folder} is sent with the job, and passes {SOURCE_LIMIT_MB} MB at {path}. "
-                "Give data as a --channel, or move the recipe into a folder of its own."
-            )
-        return True
-
-    return files_under(folder, keep)

@@ -2,15 +2,19 @@
 
 import csv
 import json
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from optuna.distributions import BaseDistribution, CategoricalDistribution
+import numpy as np
+import optuna
+from optuna.distributions import BaseDistribution
 from optuna.trial import FrozenTrial, TrialState
 
-from lightning_byoc.contract.log_lines import OBJECTIVE, printed_value
-from lightning_byoc.contract.values import literal, spreadsheet_cell
+from lightning_byoc.client.search_space import Objective
+from lightning_byoc.sagemaker.log_lines import printed_value
+from lightning_byoc.sagemaker.values import literal, spreadsheet_cell
 
 _STATUS = {TrialState.COMPLETE: "completed", TrialState.FAIL: "failed"}
 
@@ -19,23 +23,31 @@ def trial_folder(folder: Path, trial: FrozenTrial) -> Path:
     return folder / f"trial-{trial.number + 1}"
 
 
-def describe(trial: FrozenTrial, folder: Path) -> str:
+def describe(trial: FrozenTrial, folder: Path, objective: str) -> str:
     values = " ".join(f"{name}={_shown(value)}" for name, value in trial.params.items())
     outcome = (
-        f"failed: {_failure(trial, folder)}" if trial.value is None else f"{OBJECTIVE} {_shown(trial.value)}"
+        f"failed: {_failure(trial, folder, objective)}"
+        if trial.value is None
+        else f"{objective} {_shown(trial.value)}"
     )
     return f"Trial {trial.number + 1}, {values}: {outcome}"
 
 
 def report(
-    trials: Sequence[FrozenTrial],
+    study: optuna.Study,
     space: Mapping[str, BaseDistribution],
     fixed: Mapping[str, str],
     folder: Path,
+    objective: Objective,
 ) -> bool:
     """Return whether any trial has a score."""
-    scored = sorted((trial for trial in trials if trial.value is not None), key=lambda trial: trial.values)
-    header: list[Any] = ["trial", "status", OBJECTIVE, *space]
+    trials = study.trials
+    scored = sorted(
+        (trial for trial in trials if trial.value is not None),
+        key=lambda trial: trial.values,
+        reverse=objective.maximize,
+    )
+    header: list[Any] = ["trial", "status", objective.name, *space]
     rows: list[list[Any]] = [
         [trial.number + 1, _STATUS.get(trial.state, "stopped"), trial.value, *map(trial.params.get, space)]
         for trial in (*scored, *(trial for trial in trials if trial.value is None))
@@ -57,12 +69,12 @@ def report(
     chosen = {name: literal(str(value)) for name, value in best.params.items()}
     summary = {
         "trial": best.number + 1,
-        OBJECTIVE: best.value,
+        objective.name: best.value,
         "hyperparameters": chosen,
         "fixed": dict(fixed),
     }
     (folder / "best.json").write_text(json.dumps(summary, indent=2, default=str) + "\n", encoding="utf-8")
-    _plot(scored, space, folder / "trials.png")
+    _plot(study, folder / "trials.png", objective.name)
     print(f"\nBest: {' '.join(f'--{name} {value}' for name, value in best.params.items())}")
     print(
         f"Its model: {trial_folder(folder, best) / 'model.tar.gz'}\nPlot: {folder / 'trials.png'}", flush=True
@@ -70,12 +82,12 @@ def report(
     return True
 
 
-def _failure(trial: FrozenTrial, folder: Path) -> str:
+def _failure(trial: FrozenTrial, folder: Path, objective: str) -> str:
     file = trial_folder(folder, trial) / "failure"
     return (
         file.read_text(encoding="utf-8").partition("\n")[0]
         if file.is_file()
-        else f"it printed no {OBJECTIVE}."
+        else f"it printed no {objective}."
     )
 
 
@@ -83,22 +95,14 @@ def _shown(value: Any) -> str:
     return printed_value(value) if isinstance(value, float) else "" if value is None else str(value)
 
 
-def _plot(scored: list[FrozenTrial], space: Mapping[str, BaseDistribution], file: Path) -> None:
-    from matplotlib import rc_context
-    from matplotlib.figure import Figure
+def _plot(study: optuna.Study, file: Path, objective: str) -> None:
+    import matplotlib
 
-    with rc_context({"text.parse_math": False, "axes.formatter.use_mathtext": False}):
-        figure = Figure(figsize=(1 + 3.5 * len(space), 3.5), layout="constrained")
-        panels = figure.subplots(1, len(space), sharey=True, squeeze=False)[0]
-        for axes, (name, distribution) in zip(panels, space.items(), strict=True):
-            places = [distribution.to_internal_repr(trial.params[name]) for trial in scored]
-            colours = ["tab:red", *["tab:blue"] * (len(scored) - 1)]
-            axes.scatter(places, [trial.value for trial in scored], c=colours)
-            axes.set(xlabel=name, xscale="log" if getattr(distribution, "log", False) else "linear")
-            if isinstance(distribution, CategoricalDistribution):
-                axes.set_xticks(range(len(distribution.choices)), distribution.choices)
-            else:
-                axes.xaxis.set_major_formatter("{x:g}")
-                axes.tick_params("x", which="minor", labelbottom=False)
-        panels[0].set_ylabel(OBJECTIVE)
-        figure.savefig(file, dpi=120)
+    matplotlib.use("agg")
+    from optuna.visualization.matplotlib import plot_slice
+
+    # A choice such as "$5" is text, not a formula.
+    with warnings.catch_warnings(), matplotlib.rc_context({"text.parse_math": False}):
+        warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
+        axes = plot_slice(study, target_name=objective)
+        np.asarray(axes).flat[0].figure.savefig(file, dpi=120, bbox_inches="tight")

@@ -1,23 +1,59 @@
-"""The `--range` and `--choice` flags of `byoc tune`, as optuna distributions."""
+"""The flags of a search, for `byoc tune` and `byoc submit-tuning`."""
 
+import argparse
 import itertools
 import math
+import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
-from lightning_byoc.client.check import check
+from lightning_byoc.client.check_request import check
 from lightning_byoc.client.request import Request
-from lightning_byoc.contract.failure import JobError
-from lightning_byoc.contract.values import canonical
+from lightning_byoc.launch.flags import positive
+from lightning_byoc.sagemaker.command import COMMAND_KEY
+from lightning_byoc.sagemaker.failure import JobError
+from lightning_byoc.sagemaker.log_lines import OBJECTIVE, metric_definitions
+from lightning_byoc.sagemaker.values import canonical
 
 _COMBINATIONS_CHECKED = 100
+
+
+@dataclass(frozen=True)
+class Objective:
+    # A logged name, or the title of one of the usual metrics.
+    name: str
+    maximize: bool
+
+    @classmethod
+    def read(cls, options: argparse.Namespace) -> "Objective":
+        return cls(options.tune_objective, options.tune_maximize)
+
+    @property
+    def extra_metrics(self) -> list[str]:
+        return [] if any(it["Name"] == self.name for it in metric_definitions()) else [self.name]
+
+
+def add_search_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--range", action="append", default=[], metavar="NAME=LOW:HIGH[:log]", help="numbers to search")
+    add("--choice", action="append", default=[], metavar="NAME=A,B", help="values to search")
+    add("--trials", type=positive, default=10, help="how many in all (default: 10)")
+    add("--parallel", type=positive, default=2, help="how many at a time (default: 2)")
+    add(
+        "--tune-objective",
+        default=OBJECTIVE,
+        metavar="NAME",
+        help=f"the logged value that ranks trials (default: {OBJECTIVE})",
+    )
+    add("--tune-maximize", action="store_true", help="the highest value is the best, and not the lowest")
 
 
 def read_space(
     ranges: Sequence[str], choices: Sequence[str], request: Request
 ) -> dict[str, BaseDistribution]:
-    """A range of whole numbers stays whole when the recipe takes no fraction there."""
+    """A range of integers gives only integers when the recipe takes no fraction there."""
     bounds, listed = list(map(_read_range, ranges)), list(map(_read_choice, choices))
     searched = [name for name, *_ in bounds] + [name for name, _ in listed]
     names = [canonical(name) for name in (*request.hyperparameters, *searched)]
@@ -28,9 +64,13 @@ def read_space(
             raise JobError(f"'{name}' is searched, and is given a second time too.")
     ends = {name: [f"{low:.17g}", f"{high:.17g}"] for name, low, high, _ in bounds}
     accepted = _first_accepted(request, ends | dict(listed))
+    integer_ranges = [it.partition("=")[0] for it in ranges if re.search(r"=-?\d+:-?\d+(:log)?$", it)]
     space: dict[str, BaseDistribution] = {}
     for name, low, high, log in bounds:
-        if low.is_integer() and high.is_integer() and _problem(request, accepted | {name: str(low + 0.5)}):
+        is_whole = low.is_integer() and high.is_integer()
+        # A script declares no types, so there the way the range is written decides.
+        written_so = COMMAND_KEY in request.hyperparameters and name in integer_ranges and high - low > 1
+        if is_whole and (written_so or _problem(request, accepted | {name: str(low + 0.5)})):
             space[name] = IntDistribution(int(low), int(high), log)
         else:
             space[name] = FloatDistribution(low, high, log)

@@ -2,6 +2,8 @@
 
 import json
 import os
+import secrets
+import shutil
 import signal
 import subprocess
 import sys
@@ -12,9 +14,15 @@ from pathlib import Path
 
 import psutil
 
+from lightning_byoc.client.janitor import kill_sessions
 from lightning_byoc.client.request import Request
-from lightning_byoc.contract.cluster import REHEARSAL_VARIABLE, Group
-from lightning_byoc.contract.job import failure_file, step_file
+from lightning_byoc.sagemaker.cluster import REHEARSAL_VARIABLE, Group
+from lightning_byoc.sagemaker.job import failure_file, fault_step_file, step_file
+
+# A larger channel is linked, because every host of every attempt would need a copy.
+_COPIED_BYTES = 256 * 2**20
+# Other users of this machine can reach a rehearsal's ports, but cannot read its environment.
+_SECRET = secrets.token_hex(16)
 
 
 class SimulatedHost:
@@ -77,14 +85,17 @@ class SimulatedHost:
             (self.root / "input" / "config" / f"{name}.json").write_text(json.dumps(config))
         for name, files in channels.items():
             keys = list(files)
+            is_small = sum(file.stat().st_size for file in files.values()) <= _COPIED_BYTES
             for key in keys[self._hosts.index(self.name) :: len(self._hosts)] if name in sharded else keys:
-                # Links to files, not to the folder, so that nothing new can land among the user's data.
-                link = self.root / "input" / "data" / name / key
-                link.parent.mkdir(parents=True, exist_ok=True)
-                link.symlink_to(files[key])
+                _place(files[key], self.root / "input" / "data" / name / key, is_small)
 
     def start(
-        self, job_name: str, port: int, variables: Mapping[str, str], emit: Callable[[str, str], None]
+        self,
+        job_name: str,
+        port: int,
+        variables: Mapping[str, str],
+        scratch: Path,
+        emit: Callable[[str, str], None],
     ) -> None:
         """`variables` give way to the user's own."""
         self.process = subprocess.Popen(
@@ -96,8 +107,9 @@ class SimulatedHost:
                 "MASTER_PORT": str(port),
                 "TRAINING_JOB_NAME": job_name,
                 "SAGEMAKER_BASE_DIR": str(self.root),
-                REHEARSAL_VARIABLE: "1",
+                REHEARSAL_VARIABLE: _SECRET,
                 "PYTHONUNBUFFERED": "1",
+                "TMPDIR": str(scratch),
             },
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
@@ -120,11 +132,20 @@ class SimulatedHost:
                     with suppress(psutil.NoSuchProcess):
                         process.send_signal(number)
 
+    def kill_worker(self) -> None:
+        """A worker leads a process group of its own."""
+        with suppress(psutil.NoSuchProcess, ProcessLookupError):
+            family = psutil.Process(self.process.pid).children(recursive=True)
+            for worker in [it for it in family if os.getpgid(it.pid) == it.pid][-1:]:
+                worker.kill()
+
+    def expect_fault(self, step: int) -> None:
+        fault_step_file(self.root).write_text(str(step))
+
     def finish(self) -> int:
         self.lose(signal.SIGKILL)
         status = self.process.wait()
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.process.pid, signal.SIGKILL)
+        kill_sessions([self.process.pid])
         self._reader.join(timeout=5)
         return status
 
@@ -133,3 +154,15 @@ class SimulatedHost:
         with self.process.stdout as lines:
             for line in lines:
                 emit(self.name, line.rstrip("\n"))
+
+
+def _place(source: Path, destination: Path, is_small: bool) -> None:
+    """Make a real file, as SageMaker does. Some data libraries refuse symbolic links."""
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    if is_small:
+        shutil.copyfile(source, destination)
+        return
+    try:
+        destination.hardlink_to(source.resolve())
+    except OSError:  # it is on another disk, which may be far larger than this one
+        destination.symlink_to(source)

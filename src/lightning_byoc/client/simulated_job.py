@@ -11,11 +11,14 @@ from pathlib import Path
 
 from lightning_byoc.client.checkpoint_store import CheckpointStore
 from lightning_byoc.client.faults import Fault
+from lightning_byoc.client.janitor import swept_folder
 from lightning_byoc.client.request import Request
+from lightning_byoc.client.results import collect_results
 from lightning_byoc.client.simulated_host import SimulatedHost
-from lightning_byoc.contract.archives import files_under, pack
-from lightning_byoc.contract.flags import unique_name
-from lightning_byoc.contract.log_lines import captured, resumed_step
+from lightning_byoc.launch.flags import unique_name
+from lightning_byoc.sagemaker.archives import files_under
+from lightning_byoc.sagemaker.failure import JobError
+from lightning_byoc.sagemaker.log_lines import captured, names_in, recovered_step, resumed_step
 
 # What SageMaker allows between SIGTERM and SIGKILL.
 _GRACE_SECONDS = 120
@@ -36,9 +39,13 @@ class Interruption:
 @dataclass
 class Result:
     status: int = 0
+    # Where the archives are.
+    folder: Path = Path()
     failure: str = ""
     # The last value of each metric, as the regexes captured it.
     metrics: dict[str, float] = field(default_factory=dict)
+    # Every name in the job's metric lines.
+    logged: set[str] = field(default_factory=set)
     interruptions: list[Interruption] = field(default_factory=list)
 
 
@@ -63,62 +70,83 @@ class Rehearsal:
         interrupts: Interrupts,
         checkpoint_dir: Path | None = None,
     ) -> None:
-        self._request, self._output_dir, self._say, self._interrupts = request, output_dir, say, interrupts
+        self._request, self._output_dir, self._write_log, self._interrupts = (
+            request,
+            output_dir,
+            say,
+            interrupts,
+        )
+        self._log_error: OSError | None = None
         self._name = f"rehearsal-{unique_name()}"
-        self.store = CheckpointStore(checkpoint_dir or output_dir / "checkpoints" / self._name, say)
+        self.store = CheckpointStore(checkpoint_dir or output_dir / "checkpoints" / self._name, self._say)
         self._result = Result()
         self._resumed: int | None = None
+        # The fault that the job has yet to recover from, and the step at which it struck.
+        self._struck: Fault | None = None
+        self._struck_at = 0
         self._printing = threading.Lock()
 
-    def run(self, faults: Sequence[Fault] = (), variables: Mapping[str, str] | None = None) -> Result:
+    def run(
+        self,
+        faults: Sequence[Fault] = (),
+        variables: Mapping[str, str] | None = None,
+        metrics: Sequence[str] = (),
+    ) -> Result:
+        """`metrics` names more logged values to capture."""
+        self._metrics = metrics
         self._output_dir.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix="byoc-source-") as scratch:
-            folders = dict(self._request.channels) | self._request.pack_source(Path(scratch, "source"))
+        with swept_folder() as (self._scratch, self._sweep_sessions):
+            folders = dict(self._request.channels) | self._request.pack_source(self._scratch / "source")
             channels = {name: files_under(Path(folder)) for name, folder in folders.items()}
-            for fault in (*faults, None):
-                if not self._attempt(channels, fault, variables or {}):
-                    break
+            pending = list(faults)
+            while self._attempt(channels, pending, variables or {}):
                 self._say("Restarting the job on fresh disks, with only its checkpoints.")
         return self._result
 
     def _attempt(
-        self, channels: Mapping[str, Mapping[str, Path]], fault: Fault | None, variables: Mapping[str, str]
+        self, channels: Mapping[str, Mapping[str, Path]], faults: list[Fault], variables: Mapping[str, str]
     ) -> bool:
-        """Return whether the job should be started again."""
-        self._resumed, port, started = None, _free_port(), []
-        with tempfile.TemporaryDirectory(prefix="byoc-rehearsal-") as disks:
+        """Return whether the job should be started again. The faults that strike leave the list."""
+        self._resumed, self._struck, port, started = None, None, _free_port(), []
+        with tempfile.TemporaryDirectory(prefix="attempt-", dir=self._scratch) as disks:
             hosts = [
                 SimulatedHost(name, Path(disks, name), self._request) for name in self._request.host_names
             ]
             for host in hosts:
                 host.lay_out(channels)
+                host.expect_fault(faults[0].step if faults else 0)
                 self.store.download(host)
             with self.store.syncing(hosts):
                 try:
                     for host in hosts:
-                        host.start(self._name, port, variables, self._emit)
+                        host.start(self._name, port, variables, self._scratch, self._emit)
                         started.append(host)
-                    struck = self._watch(hosts, fault)
+                        self._sweep_sessions([it.process.pid for it in started])
+                    self._watch(hosts, faults)
                 finally:
                     statuses = [host.finish() for host in started]
-            for earlier in self._result.interruptions:
-                if earlier.resumed is None:
-                    earlier.resumed = self._resumed or (0 if _step(hosts) else None)
-            if fault and struck and any(statuses) and not self._interrupts.count:
-                self._result.interruptions.append(Interruption(fault, _step(hosts)))
+                    self._sweep_sessions([])
+            if _step(hosts) or self._resumed:
+                self._note_resumed(self._resumed or 0)
+            if self._struck and any(statuses) and not self._interrupts.count:
+                self._result.interruptions.append(Interruption(self._struck, _step(hosts)))
                 return True
             self._collect(hosts, statuses)
+        if self._log_error:
+            raise JobError(f"the job's log could not be written: {self._log_error}")
         return False
 
-    def _watch(self, hosts: list[SimulatedHost], fault: Fault | None) -> bool:
-        """Return whether the fault struck."""
-        began, deadline, struck = time.monotonic(), None, False
+    def _watch(self, hosts: list[SimulatedHost], faults: list[Fault]) -> None:
+        began, deadline = time.monotonic(), None
         while self._interrupts.count < 2 and any(host.is_running for host in hosts):
-            time.sleep(0.01 if fault else 0.05)
-            if fault and not (struck or deadline) and fault.is_due(_step(hosts), time.monotonic() - began):
-                self._say(f"Fault {fault.text} strikes {', '.join(fault.hosts)}.")
-                fault.strike(hosts)
-                struck = True
+            time.sleep(0.01 if faults else 0.05)
+            is_waiting = faults and not (self._struck or deadline)
+            if is_waiting and faults[0].is_due(_step(hosts), time.monotonic() - began):
+                self._struck_at, self._struck = _step(hosts), faults.pop(0)
+                self._say(f"Fault {self._struck.text} strikes {', '.join(self._struck.hosts)}.")
+                for host in hosts:
+                    host.expect_fault(faults[0].step if faults else 0)
+                self._struck.strike(hosts)
             failed = any(host.process.poll() and not host.lost for host in hosts)
             if deadline is None and (self._interrupts.count or failed):
                 deadline = time.monotonic() + _GRACE_SECONDS
@@ -126,25 +154,36 @@ class Rehearsal:
                     host.process.terminate()
             if deadline and time.monotonic() > deadline:
                 break
-        return struck
+
+    def _say(self, line: str) -> None:
+        """Several threads call this. A log on a full disk must not cost the job its model."""
+        try:
+            self._write_log(line)
+        except OSError as error:
+            if isinstance(error, BrokenPipeError):  # nobody is watching any more
+                self._interrupts.count = self._interrupts.count or 1
+            self._log_error = error
+
+    def _note_resumed(self, step: int) -> None:
+        for earlier in self._result.interruptions:
+            if earlier.resumed is None:
+                earlier.resumed = step
 
     def _emit(self, host: str, line: str) -> None:
         with self._printing:
-            self._result.metrics |= captured(line)
-            self._resumed = resumed_step(line) or self._resumed
+            self._result.metrics |= captured(line, *self._metrics)
+            self._result.logged |= names_in(line)
+            # A script resumes each of its fits.
+            if (step := resumed_step(line)) and not (self._struck and self._struck.spares_host):
+                self._resumed = (self._resumed or 0) + step
+            if (step := recovered_step(line)) is not None and self._struck and self._struck.spares_host:
+                self._result.interruptions.append(Interruption(self._struck, self._struck_at, step))
+                self._struck = None
             self._say(f"[{host}] {line}")
 
     def _collect(self, hosts: list[SimulatedHost], statuses: list[int]) -> None:
-        for archive, place in (("model.tar.gz", "model"), ("output.tar.gz", "output/data")):
-            merged: dict[str, Path] = {}
-            for host in hosts:
-                files = files_under(host.root / place)
-                for name in sorted(files.keys() & merged.keys()):
-                    self._say(
-                        f"Warning: more than one host wrote {place}/{name}. SageMaker would keep only one."
-                    )
-                merged |= files
-            pack(merged, self._output_dir / archive)
+        roots = [host.root for host in hosts]
+        self._result.folder = collect_results(roots, self._output_dir, not any(statuses), self._say)
         reasons = [host.failure for host in hosts if host.failure]
         if any(statuses):
             stopped = not reasons and (self._interrupts.count or set(statuses) <= {0, 143})

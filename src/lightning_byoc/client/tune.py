@@ -12,42 +12,37 @@ import optuna
 from filelock import FileLock, Timeout
 from optuna.distributions import BaseDistribution
 from optuna.storages.journal import JournalFileBackend
+from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
-from lightning_byoc.client.rehearsal import Interrupts, Rehearsal, Result
 from lightning_byoc.client.request import Request, local_request, request_parser
 from lightning_byoc.client.search_report import describe, report, trial_folder
-from lightning_byoc.client.search_space import read_space
-from lightning_byoc.contract.cluster import usable_cores
-from lightning_byoc.contract.failure import JobError
-from lightning_byoc.contract.flags import add_output_dir, positive
-from lightning_byoc.contract.log_lines import OBJECTIVE
+from lightning_byoc.client.search_space import Objective, add_search_flags, read_space
+from lightning_byoc.client.simulated_job import Interrupts, Rehearsal, Result
+from lightning_byoc.launch.flags import add_output_dir
+from lightning_byoc.sagemaker.cluster import usable_cores
+from lightning_byoc.sagemaker.failure import JobError
+from lightning_byoc.sagemaker.log_lines import OBJECTIVE
+from lightning_byoc.sagemaker.secret_values import masked_hyperparameters
 
 
 def main(arguments: Sequence[str]) -> int:
-    parser = request_parser(
-        "tune", f"Search on this machine for the hyperparameters with the least {OBJECTIVE}."
-    )
+    parser = request_parser("tune", "Search for the best hyperparameters on this machine.")
     add_output_dir(parser)
-    parser.add_argument(
-        "--range", action="append", default=[], metavar="NAME=LOW:HIGH[:log]", help="numbers to search"
-    )
-    parser.add_argument("--choice", action="append", default=[], metavar="NAME=A,B", help="values to search")
-    parser.add_argument("--trials", type=positive, default=10, help="how many in all (default: 10)")
-    parser.add_argument("--parallel", type=positive, default=2, help="how many at a time (default: 2)")
+    add_search_flags(parser)
     options, words = parser.parse_known_args(arguments)
     request = local_request(options, words)
-    space = read_space(options.range, options.choice, request)
+    space, objective = read_space(options.range, options.choice, request), Objective.read(options)
     folder = options.output_dir
     folder.mkdir(parents=True, exist_ok=True)
     interrupts = Interrupts()
     try:
         with FileLock(folder / "search.lock", timeout=0):
-            study = _open_study(folder, request, space)
-            _search(study, space, request, folder, options.trials, options.parallel, interrupts)
+            study = _open_study(folder, request, space, objective)
+            _search(study, space, request, folder, options.trials, options.parallel, objective, interrupts)
     except Timeout:
         raise JobError(f"another search is running in {folder}.") from None
-    found = report(study.trials, space, request.hyperparameters, folder)
+    found = report(study, space, masked_hyperparameters(request.hyperparameters), folder, objective)
     if interrupts.count:
         print(
             f"The search was stopped. To continue, run it again with --output-dir {folder}", file=sys.stderr
@@ -58,21 +53,35 @@ def main(arguments: Sequence[str]) -> int:
     return 0
 
 
-def _open_study(folder: Path, request: Request, space: Mapping[str, BaseDistribution]) -> optuna.Study:
+def _open_study(
+    folder: Path, request: Request, space: Mapping[str, BaseDistribution], objective: Objective
+) -> optuna.Study:
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    journal = JournalFileBackend(str(folder / "search.journal"))
-    study = optuna.create_study(
-        study_name="search", storage=optuna.storages.JournalStorage(journal), load_if_exists=True
-    )
+    storage = optuna.storages.JournalStorage(JournalFileBackend(str(folder / "search.journal")))
+    direction = StudyDirection.MAXIMIZE if objective.maximize else StudyDirection.MINIMIZE
+    open_study = partial(optuna.create_study, storage=storage, study_name="search", direction=direction)
+    study = open_study(load_if_exists=True)
     asked: dict[str, Any] = {
-        **request.hyperparameters,
+        **masked_hyperparameters(request.hyperparameters),
         **{name: repr(distribution) for name, distribution in space.items()},
         **{f"channel {name}": str(place) for name, place in request.channels.items()},
         "--hosts": request.hosts,
+        "--tune-objective": objective.name,
+        "--tune-maximize": objective.maximize,
     }
-    earlier = study.user_attrs.get("asked", asked)
+    earlier = {"--tune-objective": OBJECTIVE, "--tune-maximize": False} | study.user_attrs.get("asked", asked)
+    earlier |= masked_hyperparameters(
+        {key: earlier[key] for key in request.hyperparameters if key in earlier}
+    )
+    # Until a trial has a score, the objective may still be corrected.
+    if not study.get_trials(states=[TrialState.COMPLETE]):
+        earlier |= {name: asked[name] for name in ("--tune-objective", "--tune-maximize")}
     if changed := [name for name in earlier | asked if earlier.get(name) != asked.get(name)]:
         raise JobError(f"{folder} holds a search that differs in {', '.join(changed)}. Use another folder.")
+    if study.direction != direction:
+        trials = study.trials
+        optuna.delete_study(study_name="search", storage=storage)
+        (study := open_study()).add_trials(trials)
     study.set_user_attr("asked", asked)
     # optuna's own default would spend all of a ten-trial search on random guesses. The seed moves on
     # with the trials, or a continued search would make its first guesses again.
@@ -87,6 +96,7 @@ def _search(
     folder: Path,
     trials: int,
     parallel: int,
+    objective: Objective,
     interrupts: Interrupts,
 ) -> None:
     unfinished = [
@@ -104,7 +114,8 @@ def _search(
         place.mkdir(exist_ok=True)
         with (place / "log.txt").open("a", encoding="utf-8") as log:
             say = partial(print, file=log, flush=True)
-            return Rehearsal(job, place, say, interrupts, place / "checkpoints").run(variables=variables)
+            rehearsal = Rehearsal(job, place, say, interrupts, place / "checkpoints")
+            return rehearsal.run(variables=variables, metrics=objective.extra_metrics)
 
     with ThreadPoolExecutor(parallel) as pool:
         while True:
@@ -123,6 +134,18 @@ def _search(
                 trial, result = running.pop(future), future.result()
                 # A stopped trial stays open, and goes on from its checkpoints next time.
                 if not (result.status and interrupts.count):
-                    score = None if result.status else result.metrics.get(OBJECTIVE)
+                    score = None if result.status else result.metrics.get(objective.name)
+                    if (
+                        score is None
+                        and not result.status
+                        and not study.get_trials(states=[TrialState.COMPLETE])
+                    ):
+                        interrupts.count += 1  # this stops the other trials
+                        raise JobError(
+                            f"the objective is '{objective.name}', but trial {trial.number + 1} logged only: "
+                            f"{', '.join(sorted(result.logged))}. Choose one with --tune-objective."
+                        )
                     state = TrialState.FAIL if score is None else TrialState.COMPLETE
-                    print(describe(study.tell(trial.number, score, state), folder), flush=True)
+                    print(
+                        describe(study.tell(trial.number, score, state), folder, objective.name), flush=True
+                    )

@@ -1,0 +1,160 @@
+"""`byoc doctor`: check an account before anything is built or rented."""
+
+import argparse
+import json
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from botocore.exceptions import BotoCoreError, ClientError
+
+from lightning_byoc.client.aws.account import Account, aws_command, error_code, is_denied, split_uri
+from lightning_byoc.client.aws.api_model import merge, read_request_file, request_shape, validate
+from lightning_byoc.client.aws.sdk_defaults import read_sdk_defaults
+from lightning_byoc.client.aws.training_job import (
+    ROLE,
+    USUAL_INSTANCE,
+    add_place_flags,
+    add_request_flags,
+    from_flags,
+    image_region,
+    s3_prefix,
+)
+from lightning_byoc.client.aws.upload import check_image
+from lightning_byoc.launch.flags import positive
+from lightning_byoc.sagemaker.failure import JobError
+
+
+class _NotChecked(Exception):
+    pass
+
+
+@aws_command
+def main(arguments: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="byoc doctor",
+        description="Check the credentials, region, role, image, bucket and quota. This changes nothing.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--hosts", type=positive, help="how many instances (default: 1)")
+    add_request_flags(parser)
+    add_place_flags(parser)
+    options = parser.parse_args(arguments)
+    validate(
+        asked := read_request_file(options.aws_request), request_shape("CreateTrainingJob"), is_part=True
+    )
+    defaults = read_sdk_defaults(options.region)
+    chosen = merge(defaults.request, asked, from_flags(options))
+    image = chosen["AlgorithmSpecification"].get("TrainingImage")
+    try:
+        account = Account(options.region or image_region(image))
+    except JobError as error:
+        _show("FAIL", "region", f"{error} You can also run `aws configure`.")
+        return 1
+    _show("ok", "region", f"Jobs run in {account.region}.")
+    try:
+        caller = account.client("sts").get_caller_identity()
+    except (BotoCoreError, ClientError) as error:
+        _show("FAIL", "credentials", f"{error}. Run `aws configure` or `aws sso login`, or set AWS_PROFILE.")
+        return 1
+    _show("ok", "credentials", f"You are {caller['Arn']}.")
+    prefix, owner = s3_prefix(options.s3_prefix, chosen, defaults, account.region, caller["Account"])
+    resources, is_spot = chosen["ResourceConfig"], chosen.get("EnableManagedSpotTraining", False)
+    checks = [
+        ("role", partial(_role, account, chosen.get("RoleArn"), caller["Account"])),
+        ("image", partial(_image, account, image)),
+        ("bucket", partial(_bucket, account, split_uri(prefix)[0], is_default=bool(owner))),
+        *(
+            ("quota", partial(_quota, account, it, is_spot))
+            for it in resources.get("InstanceGroups", [resources])
+        ),
+    ]
+    passed = [_run(name, check) for name, check in checks]
+    return 0 if all(passed) else 1
+
+
+def _run(name: str, check: Callable[[], str]) -> bool:
+    try:
+        _show("ok", name, check())
+    except _NotChecked as advice:
+        _show("warn", name, str(advice))
+    except JobError as error:
+        _show("FAIL", name, str(error))
+        return False
+    except (BotoCoreError, ClientError) as error:
+        if isinstance(error, ClientError) and is_denied(error):
+            _show(
+                "warn", name, f"You may not call {error.operation_name}. Ask an administrator to check this."
+            )
+        else:
+            _show("warn", name, f"AWS gave no answer, so check this in the console or try again. {error}")
+    return True
+
+
+def _show(verdict: str, name: str, text: str) -> None:
+    print(f"{verdict:4}  {name:11}  {text[0].upper()}{text[1:]}", flush=True)
+
+
+def _role(account: Account, arn: str | None, callers_account: str) -> str:
+    if not (arn and (role := ROLE.fullmatch(arn))):
+        raise JobError("give --role the ARN of an execution role, which you can create in the IAM console.")
+    if role["account"] != callers_account:
+        raise JobError(f"the role is in account {role['account']}. Use one of your own, {callers_account}.")
+    iam = account.client("iam")
+    try:
+        trust = iam.get_role(RoleName=arn.rpartition("/")[2])["Role"]["AssumeRolePolicyDocument"]
+    except iam.exceptions.NoSuchEntityException:
+        raise JobError(f"the role {arn} does not exist. Create it, or correct --role.") from None
+    statements = trust.get("Statement", [])
+    allowed = [
+        it
+        for it in (statements if isinstance(statements, list) else [statements])
+        if it.get("Effect") == "Allow"
+    ]
+    if '"sagemaker.amazonaws.com"' not in json.dumps([it.get("Principal") for it in allowed]):
+        raise JobError("SageMaker cannot assume the role. Add sagemaker.amazonaws.com to its trust policy.")
+    return f"SageMaker can assume {arn}."
+
+
+def _image(account: Account, uri: str | None) -> str:
+    if not uri:
+        raise _NotChecked("no --image was given. Run ./build_and_push.sh, which prints one.")
+    check_image(account, uri)
+    return f"the image {uri} exists."
+
+
+def _bucket(account: Account, bucket: str, is_default: bool) -> str:
+    try:
+        region = account.client("s3").head_bucket(Bucket=bucket).get("BucketRegion", account.region)
+    except ClientError as error:
+        if error_code(error) != "404":
+            raise
+        if is_default:
+            return f"the bucket {bucket} does not exist yet, and `byoc submit` will create it."
+        raise JobError(f"the bucket {bucket} does not exist. Create it, or correct --s3-prefix.") from None
+    if region != account.region:
+        raise JobError(
+            f"the bucket {bucket} is in {region}. Choose one in {account.region} with --s3-prefix."
+        )
+    return f"the bucket {bucket} can be reached."
+
+
+def _quota(account: Account, instances: dict[str, Any], is_spot: bool) -> str:
+    kind, needed = instances.get("InstanceType", USUAL_INSTANCE), instances.get("InstanceCount", 1)
+    name = f"{kind} for {'spot ' * is_spot}training job usage"
+    # A quota that was never changed may be listed only among the defaults.
+    for listing in ("list_service_quotas", "list_aws_default_service_quotas"):
+        pages = account.client("service-quotas").get_paginator(listing)
+        for quota in pages.paginate(ServiceCode="sagemaker", PaginationConfig={"PageSize": 100}).search(
+            "Quotas"
+        ):
+            if quota["QuotaName"] != name:
+                continue
+            if quota["Value"] >= needed:
+                return f"'{name}' is {quota['Value']:g}, and the job needs {needed}."
+            raise JobError(
+                f"'{name}' is {quota['Value']:g}, and the job needs {needed}. Ask for more: "
+                f"aws service-quotas request-service-quota-increase --service-code sagemaker "
+                f"--quota-code {quota['QuotaCode']} --desired-value {needed} --region {account.region}"
+            )
+    raise _NotChecked(f"AWS lists no quota '{name}'. Check --instance-type, and that this region offers it.")

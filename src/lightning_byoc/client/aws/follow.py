@@ -1,0 +1,184 @@
+"""`byoc logs`: show a SageMaker job's status and logs until it ends."""
+
+import sys
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from botocore.exceptions import BotoCoreError, ClientError, HTTPClientError
+from botocore.exceptions import ConnectionError as CannotConnect
+
+from lightning_byoc.client.aws.account import (
+    Account,
+    aws_command,
+    error_code,
+    is_denied,
+    is_tuning_job,
+    named_job_parser,
+    split_uri,
+    warn,
+)
+from lightning_byoc.sagemaker.failure import JobError
+
+_LOG_GROUP = "/aws/sagemaker/TrainingJobs"
+_POLL_SECONDS = 5
+# How long AWS may be out of reach, as it is while a laptop changes networks.
+_PATIENCE_SECONDS = 1800
+ENDINGS = {"Completed": 0, "Failed": 1, "Stopped": 143}
+
+
+@aws_command
+def main(arguments: Sequence[str]) -> int:
+    parser = named_job_parser("logs", "Show a job's logs from their start, and follow it until it ends.")
+    parser.add_argument(
+        "--no-wait", action="store_true", help="show what there is, and do not follow the job"
+    )
+    options = parser.parse_args(arguments)
+    account = Account(options.region)
+    account.describe(options.job)
+    return follow(account, options.job, waits=not options.no_wait)
+
+
+def status_of(job: dict[str, Any]) -> str:
+    return str(job.get("TrainingJobStatus") or job["HyperParameterTuningJobStatus"])
+
+
+def follow(account: Account, name: str, waits: bool = True) -> int:
+    """The job's exit status."""
+    try:
+        job = _watch(account, name, waits)
+    except (KeyboardInterrupt, BotoCoreError, ClientError) as error:
+        job_flags = f"{name} --region {account.region}"
+        raise JobError(
+            f"{str(error) or 'interrupted'}. The job goes on, and is billed. To follow it again, run "
+            f"`byoc logs {job_flags}`. To end it, run `byoc stop {job_flags}`."
+        ) from error
+    if (status := status_of(job)) not in ENDINGS:
+        return 0
+    if status == "Failed":
+        print(f"The job failed: {job.get('FailureReason', 'SageMaker gave no reason.')}", file=sys.stderr)
+    elif is_tuning_job(job):
+        print(f"The search {status.lower()}. {_best_trial(job)}")
+    else:
+        model = _model_uri(account, job)
+        print(f"The job {status.lower()}. {f'Model: {model}' if model else 'It made no model.'}")
+    if "BillableTimeInSeconds" in job:
+        print(_bill(job))
+    return ENDINGS[status]
+
+
+def _watch(account: Account, name: str, waits: bool) -> dict[str, Any]:
+    logs, shown, has_ended = _Logs(account.client("logs"), name), "", False
+    lost_at: float | None = None
+    while True:
+        try:
+            job = account.describe(name)
+            logs.print_new_lines()
+        except (CannotConnect, HTTPClientError, ClientError) as error:
+            if not _will_pass(error) or time.monotonic() - (lost_at or time.monotonic()) > _PATIENCE_SECONDS:
+                raise
+            if lost_at is None:
+                warn(f"AWS does not answer, so it is asked again. The job is not affected. {error}")
+                lost_at = time.monotonic()
+        else:
+            lost_at = None
+            if shown != (shown := _progress(job)):
+                print(f"Status: {shown}", flush=True)
+            # The last lines reach CloudWatch a little after the job ends, so it is asked once more.
+            if has_ended or not waits:
+                return job
+            has_ended = status_of(job) in ENDINGS
+        time.sleep(_POLL_SECONDS)
+
+
+def _will_pass(error: Exception) -> bool:
+    if not isinstance(error, ClientError):
+        return True
+    status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+    return status >= 500 or "Throttl" in error_code(error)
+
+
+def _progress(job: dict[str, Any]) -> str:
+    if is_tuning_job(job):
+        counts = job.get("TrainingJobStatusCounters", {})
+        return " ".join([status_of(job), *(f"{name}={count}" for name, count in counts.items() if count)])
+    # This says why a job waits, for example for spot capacity.
+    reason = (job.get("SecondaryStatusTransitions") or [{}])[-1].get("StatusMessage")
+    return f"{job.get('SecondaryStatus')}\n  {reason}" if reason else str(job.get("SecondaryStatus"))
+
+
+def _model_uri(account: Account, job: dict[str, Any]) -> str | None:
+    """SageMaker names a model for every job, even for one that never ran."""
+    uri = job.get("ModelArtifacts", {}).get("S3ModelArtifacts")
+    if not uri or job.get("HyperParameters", {}).get("task", "fit").strip('"') != "fit":
+        return None
+    try:
+        if not uri.endswith(".tar.gz"):
+            return uri if next(account.keys_under(uri, MaxKeys=1), None) else None
+        bucket, key = split_uri(uri)
+        account.client("s3").head_object(Bucket=bucket, Key=key)
+    except ClientError as error:
+        return uri if is_denied(error) and status_of(job) == "Completed" else None
+    return str(uri)
+
+
+def _best_trial(job: dict[str, Any]) -> str:
+    if not (best := job.get("BestTrainingJob")):
+        return "No trial has a score."
+    score = best.get("FinalHyperParameterTuningJobObjectiveMetric", {})
+    values = " ".join(f"--{name} {value}" for name, value in best.get("TunedHyperParameters", {}).items())
+    reached = f"{score.get('MetricName')} {score.get('Value')}"
+    return f"The best trial is {best['TrainingJobName']}, with {reached}: {values}"
+
+
+def _bill(job: dict[str, Any]) -> str:
+    billed, trained, resources = (
+        job["BillableTimeInSeconds"],
+        job.get("TrainingTimeInSeconds"),
+        job["ResourceConfig"],
+    )
+    count = sum(it.get("InstanceCount", 1) for it in resources.get("InstanceGroups") or [resources])
+    line = f"Billed: {billed} seconds on each of {count} instance(s), {billed * count} seconds in all."
+    if job.get("EnableManagedSpotTraining") and trained:
+        line += f" Spot instances saved {1 - billed / trained:.0%}."
+    return line
+
+
+class _Logs:
+    def __init__(self, client: Any, job_name: str) -> None:
+        self._client, self._prefix = client, f"{job_name}/"
+        self._tokens: dict[str, str] = {}
+        self._warned = False
+
+    def print_new_lines(self) -> None:
+        streams = self._client.get_paginator("describe_log_streams")
+        try:
+            for page in streams.paginate(logGroupName=_LOG_GROUP, logStreamNamePrefix=self._prefix):
+                for stream in page["logStreams"]:
+                    self._print_stream(stream["logStreamName"])
+        except self._client.exceptions.ResourceNotFoundException:
+            pass  # the account's first job has yet to log anything
+        except ClientError as error:
+            if _will_pass(error):
+                raise
+            if not self._warned:
+                warn(f"the job's logs cannot be read: {error}")
+            self._warned = True
+
+    def _print_stream(self, stream: str) -> None:
+        # A stream is named JOB/HOST-TIMESTAMP.
+        host = stream.removeprefix(self._prefix).rpartition("-")[0]
+        while True:
+            token = self._tokens.get(stream)
+            page = self._client.get_log_events(
+                logGroupName=_LOG_GROUP,
+                logStreamName=stream,
+                startFromHead=True,
+                **{"nextToken": token} if token else {},
+            )
+            for event in page["events"]:
+                print(f"[{host}] {event['message']}", flush=True)
+            self._tokens[stream] = page["nextForwardToken"]
+            # A page can be empty before the end. Only an unchanged token marks it.
+            if page["nextForwardToken"] == token:
+                return

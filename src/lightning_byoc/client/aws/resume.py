@@ -1,0 +1,124 @@
+"""`byoc resume`: a new job like an earlier one, which goes on from that one's checkpoints."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from lightning_byoc.client.aws.account import Account, aws_command, if_permitted, named_job_parser, warn
+from lightning_byoc.client.aws.api_model import (
+    known_fields,
+    merge,
+    read_request_file,
+    request_shape,
+    validate,
+)
+from lightning_byoc.client.aws.follow import ENDINGS, follow, status_of
+from lightning_byoc.client.aws.training_job import (
+    add_request_flags,
+    add_sending_flags,
+    completed,
+    from_flags,
+    s3_channel,
+    with_changes,
+)
+from lightning_byoc.client.aws.upload import check_is_unused
+from lightning_byoc.launch import flags
+from lightning_byoc.sagemaker.changes import may_change_on_resume
+from lightning_byoc.sagemaker.failure import JobError
+from lightning_byoc.sagemaker.settings import Settings
+from lightning_byoc.sagemaker.values import by_canonical_name, unquote
+
+_CHANNEL, _TRIAL_KEY = "earlier-checkpoints", "_tuning_objective_metric"
+
+
+@aws_command
+def main(arguments: Sequence[str]) -> int:
+    parser = named_job_parser("resume", "Start a new job from an earlier job's checkpoints.")
+    parser.epilog = "Any other --name value changes a hyperparameter, such as --epochs 20."
+    parser.add_argument("--hosts", type=flags.positive, help="how many instances")
+    add_request_flags(parser)
+    add_sending_flags(parser)
+    options, words = parser.parse_known_args(arguments)
+    shape, asked = request_shape("CreateTrainingJob"), read_request_file(options.aws_request)
+    validate(asked, shape, is_part=True)
+    asked = merge(asked, from_flags(options))
+    account = Account(options.region)
+    earlier = account.describe_training(options.job)
+    if status_of(earlier) not in ENDINGS:
+        raise JobError(f"{earlier['TrainingJobName']} is still running. Stop it first, with `byoc stop`.")
+
+    name = asked.get("TrainingJobName") or f"byoc-{flags.unique_name()}"
+    home = f"{earlier['OutputDataConfig']['S3OutputPath'].rstrip('/')}/{name}"
+    base = _as_request(account, earlier)
+    base["HyperParameters"].pop(_TRIAL_KEY, None)
+    new: dict[str, Any] = {"TrainingJobName": name, "CheckpointConfig": {"S3Uri": f"{home}/checkpoints/"}}
+    if checkpoints := _checkpoints_of(account, earlier):
+        new["InputDataConfig"] = [s3_channel(_CHANNEL, S3Uri=checkpoints)]
+        base["HyperParameters"] = with_changes(base["HyperParameters"], {"resume-from": _CHANNEL})
+    # A job that saved nothing may itself have started from another job's checkpoints.
+    elif "resume-from" not in by_canonical_name(base["HyperParameters"]):
+        raise JobError(f"{earlier['TrainingJobName']} left no checkpoint, so submit it again instead.")
+    if options.max_run:
+        base["StoppingCondition"].pop("MaxWaitTimeInSeconds", None)
+    changes = with_changes(asked.pop("HyperParameters", {}), flags.hyperparameter_flags(words))
+    _check_changes(base["HyperParameters"], changes)
+    base["HyperParameters"] = with_changes(base["HyperParameters"], changes)
+    parameters = merge(
+        base, new, read_request_file(options.aws_request) | {"HyperParameters": {}}, from_flags(options)
+    )
+    if not parameters.get("EnableManagedSpotTraining"):
+        parameters["StoppingCondition"].pop("MaxWaitTimeInSeconds", None)
+    parameters = completed(parameters, asked)
+    if options.dry_run:
+        print(json.dumps(parameters, indent=2))
+        return 0
+    check_is_unused(account, home)
+    account.client("sagemaker").create_training_job(**parameters)
+    print(
+        f"Sent {name}, which goes on from {earlier['TrainingJobName']}. Its files are under {home}/",
+        flush=True,
+    )
+    return 0 if options.no_wait else follow(account, name)
+
+
+def _as_request(account: Account, job: dict[str, Any]) -> dict[str, Any]:
+    request = _without_blanks(known_fields(job, request_shape("CreateTrainingJob")))
+    with if_permitted("the earlier job's tags"):
+        pages = (
+            account.client("sagemaker").get_paginator("list_tags").paginate(ResourceArn=job["TrainingJobArn"])
+        )
+        request["Tags"] = [tag for tag in pages.search("Tags") if not tag["Key"].startswith("aws:")]
+    if "InstanceGroups" in request["ResourceConfig"]:
+        request["ResourceConfig"].pop("InstanceCount", None)
+    # An empty value is a value here.
+    kept = {key: dict(job.get(key) or {}) for key in ("HyperParameters", "Environment")}
+    return {"StoppingCondition": {}, **request, **kept}
+
+
+def _without_blanks(value: Any) -> Any:
+    """A description fills in fields that were never given, with values that a request may not hold."""
+    if isinstance(value, dict):
+        cleaned = {key: _without_blanks(item) for key, item in value.items()}
+        return {key: item for key, item in cleaned.items() if item not in ("", [], {})}
+    return [_without_blanks(item) for item in value] if isinstance(value, list) else value
+
+
+def _checkpoints_of(account: Account, job: dict[str, Any]) -> str | None:
+    if not (uri := job.get("CheckpointConfig", {}).get("S3Uri")):
+        return None
+    uri = f"{uri.rstrip('/')}/"
+    # The trials of a search share one prefix.
+    if _TRIAL_KEY in job.get("HyperParameters", {}):
+        uri += f"{job['TrainingJobName']}/"
+    with if_permitted("that the earlier job left checkpoints"):
+        return uri if any(key.endswith(".ckpt") for key in account.keys_under(uri)) else None
+    return str(uri)
+
+
+def _check_changes(earlier: Mapping[str, str], changes: Mapping[str, str]) -> None:
+    """The job's code is in S3, so only what the container itself decides can be checked here."""
+    before, after = by_canonical_name(earlier), by_canonical_name(changes)
+    Settings.read(before | after)
+    for key, text in after.items():
+        if unquote(text) != unquote(before.get(key, "")) and not may_change_on_resume(key):
+            warn(f"the new job will refuse the checkpoint if '{key}' differs from what it trained with.")

@@ -1,0 +1,39 @@
+"""`byoc submit`: check a job, upload what it needs, and send it to SageMaker through boto3."""
+
+import argparse
+import json
+from collections.abc import Sequence
+
+from lightning_byoc.client.aws.account import aws_command
+from lightning_byoc.client.aws.api_model import read_request_file
+from lightning_byoc.client.aws.follow import follow
+from lightning_byoc.client.aws.training_job import (
+    add_place_flags,
+    add_request_flags,
+    add_sending_flags,
+    training_job,
+)
+from lightning_byoc.client.aws.upload import check_and_upload
+from lightning_byoc.client.check_request import check
+from lightning_byoc.client.request import request_parser
+
+
+def submit_parser(command: str, description: str) -> argparse.ArgumentParser:
+    parser = request_parser(command, f"{description} A channel is a folder or an s3:// prefix.")
+    for add_flags in (add_request_flags, add_place_flags, add_sending_flags):
+        add_flags(parser)
+    return parser
+
+
+@aws_command
+def main(arguments: Sequence[str]) -> int:
+    options, words = submit_parser("submit", "Send a job to SageMaker.").parse_known_args(arguments)
+    job = training_job(options, words, read_request_file(options.aws_request))
+    check(job.request)
+    if options.dry_run:
+        print(json.dumps(job.parameters, indent=2))
+        return 0
+    check_and_upload(job)
+    job.account.client("sagemaker").create_training_job(**job.parameters)
+    print(f"Sent {job.name}. Its files are under {job.home}/", flush=True)
+    return 0 if options.no_wait else follow(job.account, job.name)

@@ -1,0 +1,124 @@
+"""Check a job's image and inputs in the account, and upload the inputs that are on this machine."""
+
+import itertools
+import sys
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+from boto3.s3.transfer import TransferConfig, create_transfer_manager
+from botocore.exceptions import ClientError
+
+from lightning_byoc.client.aws.account import Account, error_code, if_permitted, is_denied, split_uri, warn
+from lightning_byoc.client.aws.training_job import ECR_IMAGE, TrainingJob, s3_sources
+from lightning_byoc.launch import flags
+from lightning_byoc.sagemaker.archives import files_under
+from lightning_byoc.sagemaker.failure import JobError
+
+
+def check_and_upload(job: TrainingJob) -> None:
+    account, request, sources = job.account, job.request, s3_sources(job.parameters)
+    if flags.lacks_digits(request.channels, request.hyperparameters):
+        raise JobError("the autoencoder has no data. Add --channel train=DIR, or --download true.")
+    if "TrainingImageConfig" not in (algorithm := job.parameters["AlgorithmSpecification"]):
+        with if_permitted("that the image exists"):
+            check_image(account, algorithm["TrainingImage"])
+    with tempfile.TemporaryDirectory(prefix="byoc-source-") as scratch:
+        places = dict(request.channels) | request.pack_source(Path(scratch, "source"))
+        local = {name: files_under(place) for name, place in places.items() if isinstance(place, Path)}
+        for name, source in sources.items():
+            if name in local:
+                _check_count(job, name, places[name], len(local[name]))
+            elif source["S3DataType"] == "S3Prefix":
+                with if_permitted(f"the files of channel '{name}'"):
+                    count = _count_objects(account, source["S3Uri"], request.hosts)
+                    _check_count(job, name, source["S3Uri"], count)
+        if job.bucket_owner:
+            _make_bucket(account, split_uri(job.home)[0], job.bucket_owner)
+        check_is_unused(account, job.home)
+        for name, files in local.items():
+            print(f"Uploading {len(files)} file(s) to {sources[name]['S3Uri']}", file=sys.stderr, flush=True)
+            _upload(job, files, sources[name]["S3Uri"])
+
+
+def check_image(account: Account, uri: str) -> None:
+    if not (image := ECR_IMAGE.fullmatch(uri)):
+        raise JobError(
+            f"the image '{uri}' is not in ECR. build_and_push.sh puts it there and prints its URI."
+        )
+    if image["region"] != account.region:
+        raise JobError(f"the image is in {image['region']}, and a job in {account.region} cannot pull it.")
+    ecr = account.client("ecr")
+    wanted = {"imageDigest": image["digest"]} if image["digest"] else {"imageTag": image["tag"] or "latest"}
+    try:
+        ecr.describe_images(
+            registryId=image["account"], repositoryName=image["repository"], imageIds=[wanted]
+        )
+    except (ecr.exceptions.RepositoryNotFoundException, ecr.exceptions.ImageNotFoundException) as error:
+        raise JobError(f"the image {uri} does not exist. Push it with build_and_push.sh.") from error
+
+
+def check_is_unused(account: Account, home: str) -> None:
+    with if_permitted(f"that {home}/ is unused"):
+        if next(account.keys_under(f"{home}/", MaxKeys=1), None):
+            raise JobError(f"{home}/ holds an earlier job's files. Choose another --job-name.")
+
+
+def _check_count(job: TrainingJob, name: str, place: object, count: int) -> None:
+    request = job.request
+    if not count:
+        raise JobError(f"channel '{name}' is empty: there is no file in {place}.")
+    # A host with nothing to score simply finishes.
+    if (
+        name in request.sharded
+        and count < request.hosts
+        and request.hyperparameters.get("task", "fit") == "fit"
+    ):
+        raise JobError(
+            f"channel '{name}' is sharded and has {count} file(s) for {request.hosts} hosts. "
+            f"Sharding gives each host whole files, so upload at least {request.hosts}."
+        )
+
+
+def _count_objects(account: Account, uri: str, enough: int) -> int:
+    keys, prefix = list(itertools.islice(account.keys_under(uri), enough)), split_uri(uri)[1]
+    if prefix and not prefix.endswith("/"):
+        # A longer name sorts either before the folder's own keys or after all of them.
+        later = itertools.islice(account.keys_under(uri, StartAfter=f"{prefix}/~"), 1)
+        for stray in [key for key in (*keys, *later) if not f"{key}/".startswith(f"{prefix}/")][:1]:
+            warn(f"{uri} also matches {stray}. A closing slash would leave that out.")
+    return len(keys)
+
+
+def _make_bucket(account: Account, bucket: str, owner: str) -> None:
+    s3 = account.client("s3")
+    try:
+        s3.head_bucket(Bucket=bucket, ExpectedBucketOwner=owner)
+    except ClientError as error:
+        if error_code(error) == "404":
+            # S3 refuses to be told its default region.
+            where = {"CreateBucketConfiguration": {"LocationConstraint": account.region}}
+            s3.create_bucket(Bucket=bucket, **{} if account.region == "us-east-1" else where)
+            return
+        if not is_denied(error):
+            raise
+        # Either the caller may not look, or a stranger has guessed this name and taken it first.
+        warn(f"you may not check the bucket {bucket} (HeadBucket was denied).")
+        with if_permitted(f"that {bucket} belongs to your account"):
+            if not any(it["Name"] == bucket for it in s3.list_buckets(Prefix=bucket)["Buckets"]):
+                raise JobError(
+                    f"the bucket {bucket} is another account's. Choose one with --s3-prefix."
+                ) from error
+
+
+def _upload(job: TrainingJob, files: Mapping[str, Path], uri: str) -> None:
+    bucket, prefix = split_uri(uri)
+    extra = {"ExpectedBucketOwner": job.bucket_owner} if job.bucket_owner else {}
+    if key := job.parameters["OutputDataConfig"].get("KmsKeyId"):
+        extra |= {"ServerSideEncryption": "aws:kms", "SSEKMSKeyId": key}
+    with create_transfer_manager(job.account.client("s3"), TransferConfig()) as transfers:
+        uploads = [
+            transfers.upload(str(file), bucket, prefix + name, dict(extra)) for name, file in files.items()
+        ]
+        for upload in uploads:
+            upload.result()

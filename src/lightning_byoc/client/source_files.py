@@ -1,0 +1,83 @@
+"""Which files of a project's folder are sent with a job."""
+
+import re
+import sys
+from collections.abc import Collection
+from functools import cache
+from pathlib import Path
+
+from pathspec import GitIgnoreSpec
+
+from lightning_byoc.sagemaker.archives import files_under
+from lightning_byoc.sagemaker.failure import JobError
+from lightning_byoc.sagemaker.private_files import is_secret
+
+SOURCE_LIMIT_MB = 100
+_TOOLS = re.compile(
+    r"\.(git|hg|svn|dvc|idea|vscode|tox|nox|eggs|pixi|ipynb_checkpoints|DS_Store|(.*_)?cache)"
+)
+# A recipe's hidden files are sent only up to this size, so that they cannot push it over the limit.
+_HIDDEN_BYTES = 2**16
+_NAMES_LISTED = 12
+
+
+def source_files(folder: Path, not_source: Collection[Path], for_script: bool) -> dict[str, Path]:
+    """By their names in the archive. A recipe's visible files are all sent, as its code may rely on that."""
+    size = 0
+    left_out: dict[str, list[str]] = {}
+    rules_in = cache(_ignore_rules)
+
+    def reason_against(path: Path) -> str | None:
+        is_hidden = path.name.startswith(".")
+        if _TOOLS.fullmatch(path.name):
+            return "version control and tools"
+        if path.is_dir() and (any(path.glob("pyvenv.cfg")) or any(path.glob("conda-meta"))):
+            return "environments"
+        if is_secret(path) and (for_script or is_hidden):
+            return "secrets"
+        if not for_script:
+            return (
+                "hidden"
+                if is_hidden and (not path.is_file() or path.stat().st_size > _HIDDEN_BYTES)
+                else None
+            )
+        # As in git, the nearest .gitignore that mentions the path decides.
+        for parent in (it for it in path.parents if it.is_relative_to(folder)):
+            name = path.relative_to(parent).as_posix() + "/" * path.is_dir()
+            if (is_ignored := rules_in(parent).check_file(name).include) is not None:
+                return "in .gitignore" if is_ignored else None
+        return None
+
+    def keep(path: Path) -> bool:
+        nonlocal size
+        is_output = path.is_dir() and (path.name == "__pycache__" or path == folder / "runs")
+        if is_output or path.resolve() in not_source:
+            return False
+        if reason := reason_against(path):
+            left_out.setdefault(reason, []).append(path.relative_to(folder).as_posix())
+            return False
+        if is_secret(path):
+            print(f"Warning: {path} looks like a secret, and is sent with the recipe.", file=sys.stderr)
+        size += path.stat().st_size if path.is_file() else 0
+        if size > SOURCE_LIMIT_MB * 2**20:
+            remedy = "list it in .gitignore" if for_script else "move the recipe into a folder of its own"
+            raise JobError(
+                f"{folder} is sent with the job, and passes {SOURCE_LIMIT_MB} MB at {path}. "
+                f"Give data as a --channel, or {remedy}."
+            )
+        return True
+
+    files = files_under(folder, keep)
+    for reason, names in sorted(left_out.items()):
+        more = f" and {len(names) - _NAMES_LISTED} more" if len(names) > _NAMES_LISTED else ""
+        print(f"Not sent ({reason}): {', '.join(sorted(names)[:_NAMES_LISTED])}{more}", file=sys.stderr)
+    return files
+
+
+def _ignore_rules(folder: Path) -> GitIgnoreSpec:
+    file = folder / ".gitignore"
+    lines = file.read_text("utf-8-sig", errors="replace").splitlines() if file.is_file() else []
+    try:
+        return GitIgnoreSpec.from_lines(lines)
+    except ValueError as error:
+        raise JobError(f"{file} cannot be read: {error}") from error

@@ -1,0 +1,135 @@
+"""`rehearse`, `verify`, `tune` and `submit` with a script after `--`."""
+
+import csv
+import json
+import shlex
+import sys
+
+import pytest
+
+from lightning_byoc.client.request import local_request, request_parser
+from lightning_byoc.sagemaker.command import Command, named_arguments
+from lightning_byoc.sagemaker.failure import JobError
+from support import SCRIPTS, byoc, in_archive, run
+
+PROJECT = {
+    "train.py": "",
+    ".project-root": "",
+    ".env.example": "",
+    "configs/.hidden/a.yaml": "",
+    "utils/secrets.py": "",
+    "tokenizer.json": "",
+    ".gitignore": "\ufeff/outputs/\r\n*.ckpt\r\n",
+    "weights/.gitignore": "!kept.ckpt",
+    "weights/kept.ckpt": "",
+}
+IGNORED = ["outputs/log.txt", "weights/old.ckpt"]
+VISIBLE_SECRETS = ["Credentials.json", "keys/id_rsa", "server.pem"]
+NEVER_SENT = [".env", ".aws/config", ".netrc", ".git/HEAD", "env/pyvenv.cfg", "conda/conda-meta/history"]
+
+
+def request(*words):
+    return local_request(*request_parser("rehearse", "").parse_known_args(words))
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    for name, text in (PROJECT | dict.fromkeys(IGNORED + VISIBLE_SECRETS + NEVER_SENT, "")).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text, encoding="utf-8")
+    monkeypatch.chdir(tmp_path)
+
+
+def test_a_scripts_project_is_sent_without_its_secrets_and_ignored_files(project, capsys):
+    assert request("--", "train.py").source.keys() == PROJECT.keys()
+    said = capsys.readouterr().err
+    assert "Not sent (secrets): .aws, .env, .netrc, Credentials.json, keys/id_rsa, server.pem\n" in said
+    assert "Not sent (in .gitignore): outputs, weights/old.ckpt\n" in said
+
+
+def test_a_recipe_still_sends_every_visible_file(project, capsys):
+    sent = request("--recipe", "train.py").source.keys()
+    assert sent == {*PROJECT, *IGNORED, *VISIBLE_SECRETS} - {"configs/.hidden/a.yaml"}
+    assert "server.pem looks like a secret" in capsys.readouterr().err
+
+
+def test_the_words_of_a_command_stay_as_they_are(project):
+    words = ["--hosts", "9", "--", "it's $HOME; `id`", "", "{lr}", "${lr}", "{epoch}-{a_b}"]
+    made = request("--hosts", "2", "--lr", "--", "python", "./train.py", *words)
+    command = Command.read(json.dumps(made.hyperparameters["lightning-command"]))
+    assert (made.hosts, command.target, list(command.arguments)) == (2, "train.py", words)
+    assert command.expanded({"lr": "1 2", "a-b": "{lr}"})[5:] == ["1 2", "${lr}", "{epoch}-{lr}"]
+
+
+def test_two_commands_are_compared_by_the_names_of_their_arguments():
+    words = shlex.split("fit --max_epochs 3 --rate=-1 +model.depth=2 --fast --shift -0.5")
+    expected = {"arguments": "fit", "max-epochs": "3", "rate": "-1", "model.depth": "2"}
+    assert named_arguments(words) == expected | {"fast": "", "shift": "-0.5"}
+
+
+@pytest.mark.parametrize(
+    ("words", "problem"),
+    [
+        ([], "must start with a .py file"),
+        (["torchrun", "train.py"], "torchrun"),
+        (["absent.py"], "is not a file"),
+    ],
+)
+def test_a_command_that_cannot_run_is_refused(project, words, problem):
+    with pytest.raises(JobError, match=problem):
+        request("--", *words)
+
+
+@pytest.mark.slow
+def test_submit_sends_the_command_and_refuses_a_hyperparameter_that_nothing_uses():
+    flags = [
+        "submit",
+        "--image",
+        "x",
+        "--role",
+        "arn:aws:iam::123456789012:role/r",
+        "--dry-run",
+        "--lr",
+        "0.1",
+    ]
+    sent = json.loads(byoc(*flags, "--", "plain.py", "--rate", "{lr}", cwd=SCRIPTS).stdout)
+    assert sent["HyperParameters"] == {"lr": "0.1", "lightning-command": "plain.py --rate '{lr}'"}
+    assert "'lr' is used by neither" in byoc(*flags, "--", "plain.py", cwd=SCRIPTS, status=1).stderr
+
+
+@pytest.mark.slow
+def test_tune_searches_a_scripts_arguments(tmp_path):
+    search = ["--range", "lr=0.001:0.1:log", "--range", "size=2:8", "--trials", 2, "--epochs", 1]
+    command = ["command_line.py", "fit", "--model.rate={lr}", "--data.batch_size={size}"]
+    byoc("tune", *search, "--output-dir", tmp_path, "--", *command, cwd=SCRIPTS)
+    for row in csv.DictReader((tmp_path / "trials.csv").read_text().splitlines()):
+        config = json.loads(in_archive(tmp_path / f"trial-{row['trial']}/model.tar.gz", "config.json"))
+        assert config["arguments"]["rate"] == pytest.approx(float(row["lr"]), rel=1e-3)
+        assert config["data_arguments"]["batch_size"] == int(row["size"])
+
+
+@pytest.mark.slow
+def test_litdata_reads_a_rehearsed_channel_and_is_verified(tmp_path):
+    writer = (
+        "import sys, torch; from litdata.streaming import Cache; cache = Cache(sys.argv[1], chunk_size=10)\n"
+        "for i in range(80): cache[i] = (torch.full((3,), i / 80), torch.ones(1) * (i % 3))\n"
+        "cache.done(); cache.merge()"
+    )
+    (tmp_path / "data").mkdir()
+    run(sys.executable, "-c", writer, tmp_path / "data")
+    flags = ["--channel", f"data={tmp_path / 'data'}", "--output-dir", tmp_path / "out"]
+    shown = byoc("verify", *flags, "--", "cases.py", "streams_litdata", cwd=SCRIPTS).stdout
+    assert "spot@4, spot@8, spot-no-warning@12" in shown and "Verified: after 3 interruption(s)" in shown
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("case", "step", "cause"),
+    [("global_state", 4, "global variable"), ("unseeded", 1, "even when undisturbed")],
+)
+def test_verify_names_the_first_difference_and_its_cause(tmp_path, case, step, cause):
+    flags = ["--fault", "spot@3", "--output-dir", tmp_path]
+    shown = byoc("verify", *flags, "--", "cases.py", case, cwd=SCRIPTS, status=1).stdout
+    assert (
+        f"The first difference is at step {step}, in the tensor 'net.0.weight'." in shown and cause in shown
+    )
