@@ -35,24 +35,32 @@ COPY pyproject.toml ./
 RUN mkdir -p src/lightning_byoc && touch README.md && \
     pip install --constraint constraints.txt --editable ".[cloud,tracking${EXTRAS:+,${EXTRAS}}]"
 
-# System packages, such as "g++ python3-dev" for compile=true.
+# System packages, such as "g++ python3-dev" for compile=true. pip needs git for a git+https requirement.
 ARG APT_PACKAGES=
-RUN if [ -n "${APT_PACKAGES}" ]; then \
-      apt-get update && \
-      DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends ${APT_PACKAGES} && \
-      rm -rf /var/lib/apt/lists/*; \
-    fi
+RUN apt-get update && \
+    DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends git ${APT_PACKAGES} && \
+    rm -rf /var/lib/apt/lists/*
 
 # Your recipe's own packages, for jobs with no network.
 ARG REQUIREMENTS=docker/requirements.txt
 COPY ${REQUIREMENTS} requirements.txt
 COPY docker/check_torch.py ./
 RUN pip freeze | grep -E '^torch(vision)?==' > torch.txt && \
+    echo "torchaudio<=${TORCH_VERSION}" >> torch.txt && \
     pip install --constraint torch.txt --requirement requirements.txt && \
+    if [ "${TORCH_VARIANT}" != pypi ] && pip show --quiet torchaudio 2>/dev/null; then \
+      pip install --no-deps --index-url "https://download.pytorch.org/whl/${TORCH_VARIANT}" \
+        "torchaudio==${TORCH_VERSION}+${TORCH_VARIANT}"; \
+    fi && \
     python check_torch.py "${TORCH_VARIANT}"
 
-COPY src src
-COPY train.py ./
+# Inference pipelines and multi-container endpoints set SAGEMAKER_BIND_TO_PORT only for an image with this.
+LABEL com.amazonaws.sagemaker.capabilities.accept-bind-to-port=true
 
 # Exec form, so that SageMaker's SIGTERM reaches Python.
 ENTRYPOINT ["python", "/opt/program/train.py"]
+
+COPY src src
+COPY train.py ./
+# A checkout on Windows holds a text file in place of this link.
+RUN ln -sf ../../train.py src/lightning_byoc/train.py

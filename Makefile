@@ -1,13 +1,23 @@
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet torch==2.14.1 torchvision==0.29.1
 
-.PHONY: demo test setup lint
+.PHONY: demo test test-quick setup lint
 
-demo: setup
-	$(BIN)/byoc rehearse --hosts 2
+demo: .venv/demo-installed
+	@echo "Training an autoencoder on two simulated hosts."
+	@$(BIN)/byoc rehearse --hosts 2
+	@echo
+	@echo "The model archive holds the weights. The output archive holds metrics.csv and two pictures."
+	@echo "Try these next:"
+	@echo "  $(BIN)/byoc rehearse --hosts 2 --fault spot@100    interrupt the job, and watch it resume"
+	@echo "  $(BIN)/byoc rehearse --recipe my_model.py          train your own model (docs/bring-your-own.md)"
 
 test: setup
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+	$(BIN)/pytest --numprocesses 3 --dist loadgroup
+
+test-quick: setup
+	$(BIN)/pytest --numprocesses 2 -m "not slow and not docker"
 
 lint: setup
 	$(BIN)/ruff check .
@@ -18,9 +28,18 @@ lint: setup
 
 setup: .venv/installed
 
-.venv/installed: pyproject.toml
-	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --upgrade pip
-	$(BIN)/python -m pip install torch==2.14.1 torchvision==0.29.1 \
-		--editable '.[cloud,dev,notebook,serve,text,tracking,tune]'
-	touch $@
+.venv/pyvenv.cfg:
+	@echo "Creating a Python environment in .venv."
+	@$(PYTHON) -m venv .venv
+	@$(BIN)/python -m pip install --quiet --upgrade pip
+
+# Python compiles the few modules that the demo imports, which is quicker than compiling them all.
+.venv/demo-installed: pyproject.toml | .venv/pyvenv.cfg
+	@echo "Installing torch and Lightning. The download is large, and takes a minute or two."
+	@$(INSTALL) --no-compile --editable .
+	@touch $@
+
+.venv/installed: pyproject.toml | .venv/pyvenv.cfg
+	@echo "Installing torch, Lightning and the tools for the tests. This takes a few minutes."
+	@$(INSTALL) --editable '.[cloud,dev,notebook,serve,text,tracking,tune]'
+	@touch .venv/demo-installed $@

@@ -8,9 +8,10 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 from hypothesis import settings
 
-from support import SAMPLE, free_port, wait_until
+from support import REPOSITORY, SAMPLE, free_port, wait_until
 from support.docker import build, docker, need
 from support.jobs import Job
 
@@ -43,8 +44,9 @@ runpy.run_path(OFFLINE / "sitecustomize.py")
 def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("docker"):
-            # One worker takes them all, so the image is built once.
-            item.add_marker(pytest.mark.xdist_group("docker"))
+            # One worker takes these in turn, because they share ports and tags.
+            if not item.get_closest_marker("xdist_group"):
+                item.add_marker(pytest.mark.xdist_group("docker"))
             if not os.environ.get("BYOC_TEST_BASE"):
                 item.add_marker(pytest.mark.skip("needs Docker: set BYOC_TEST_BASE, such as to ubuntu:22.04"))
 
@@ -71,7 +73,9 @@ def pytest_runtest_makereport(item):
 @pytest.fixture(scope="session")
 def image():
     """This checkout's Dockerfile, built on the base that BYOC_TEST_BASE names."""
-    return build("lightning-byoc:test")
+    # .ci/run holds this lock while it builds the same image.
+    with FileLock(REPOSITORY / ".ci/image.lock"):
+        return build("lightning-byoc:test")
 
 
 @pytest.fixture

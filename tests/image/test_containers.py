@@ -9,7 +9,7 @@ import pytest
 
 from support import RECIPES, wait_until
 from support.docker import docker
-from support.jobs import Job, assert_close, assert_same_result, trouble
+from support.jobs import Job, assert_close, assert_same_result, fault
 
 pytestmark = pytest.mark.docker
 HYPERPARAMETERS = {
@@ -59,7 +59,7 @@ class Containers(Job):
     def log(self):
         return "".join(docker("logs", container, stderr=subprocess.STDOUT) for container in self.ids)
 
-    def reach_the_trouble(self):
+    def reach_the_fault(self):
         wait_until(lambda: "The probe is waiting." in self.log or "Job failed" in self.log)
         assert "Job failed" not in self.log
         return self
@@ -79,23 +79,21 @@ def containers(image, tmp_path):
 
 
 def test_stop_kill_pause_and_disconnect_are_named_and_change_no_weight(containers):
-    attempt = containers(HYPERPARAMETERS, variables=trouble("wait", step=5)).start().reach_the_trouble()
+    attempt = containers(HYPERPARAMETERS, variables=fault("wait", step=5)).start().reach_the_fault()
     with subprocess.Popen(["docker", "stop", "--time=120", attempt.ids[1]]):
         time.sleep(2)
         (attempt.hosts[0].root / "go").touch()
     assert attempt.wait() == [143, 143] and attempt.config["finished"] is False
     stopped_at = attempt.config["step"]
 
-    for step, fault, lost, words in [
+    for step, command, lost, words in [
         (22, ["kill"], 0, "algo-1: died"),
         (30, ["pause"], 1, "algo-2: has not answered for 6 s"),
         (41, ["network", "disconnect", attempt.network], 0, "algo-1: has not answered for 6 s"),
     ]:
-        attempt = (
-            attempt.restarted(containers, variables=trouble("wait", step=step)).start().reach_the_trouble()
-        )
+        attempt = attempt.restarted(containers, variables=fault("wait", step=step)).start().reach_the_fault()
         assert step != 22 or f"Resuming from step {stopped_at}," in attempt.log
-        docker(*fault, attempt.ids[lost])
+        docker(*command, attempt.ids[lost])
         assert attempt.wait([1 - lost]) == [1]
         assert attempt.hosts[1 - lost].failure.startswith(words)
         docker("rm", "--force", attempt.ids.pop(lost))

@@ -4,11 +4,12 @@ import json
 import os
 import shutil
 import sys
+import tarfile
 
 import pytest
 
-from support import REPOSITORY, SAMPLE, in_archive, run, wait_until
-from support.docker import build, docker, with_plugins
+from support import REPOSITORY, SAMPLE, SCRIPTS, in_archive, run, wait_until
+from support.docker import build, docker, local_mode_containers, with_plugins
 from support.server import Endpoint
 from support.texts import make_encoder, reviews, write_csv
 
@@ -41,6 +42,8 @@ def test_it_holds_the_pinned_packages_and_no_compiler_cache_or_sdk(image):
     assert not any(line.startswith("sagemaker==") for line in installed)
     assert inside(image, "sh", "-c", "which gcc cc g++ clang; ls -d /root/.cache/pip; true").stdout == ""
     assert json.loads(docker("inspect", "--format={{json .Config.Entrypoint}}", image))[0] == "python"
+    labels = json.loads(docker("inspect", "--format={{json .Config.Labels}}", image))
+    assert labels["com.amazonaws.sagemaker.capabilities.accept-bind-to-port"] == "true"
 
 
 def test_a_code_change_rebuilds_under_2_mb(image, tmp_path):
@@ -130,9 +133,30 @@ def test_sdk_local_mode_trains_one_model_in_two_containers(image, tmp_path, only
     config = json.loads(in_archive(tmp_path / "out/model.tar.gz", "config.json"))
     # 2,280 digits at 2 x 32 a step, twice.
     assert (config["finished"], config["step"]) == (True, 72)
-    assert not docker("ps", "--all", "--quiet", f"--filter=ancestor={image}")
+    assert not local_mode_containers(image)
     run(*script, "--output-dir", tmp_path / "bad", "--epoch", 1, status=1, variables=only_compose_plugin)
     assert b"Did you mean 'epochs'?" in in_archive(tmp_path / "bad/output.tar.gz", "failure")
+
+
+def test_sdk_local_mode_runs_a_script_whose_hosts_share_no_disk(image, tmp_path, only_compose_plugin):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/points.json").write_text(json.dumps([[number / 16, 1] for number in range(16)]))
+    program = (
+        "import sys; from sdk_local_mode import ROLE, Estimator, local_session\n"
+        "image, code, folder = sys.argv[1:]\n"
+        "with local_session() as session:\n"
+        "    Estimator(image, ROLE, instance_type='local', instance_count=2, sagemaker_session=session,\n"
+        "        hyperparameters={'lightning-command': 'plain.py --rate {lr}', 'lr': 0.2},\n"
+        "        output_path=f'file://{folder}').fit({'code': f'file://{code}', 'data': f'file://{folder}/data'})"
+    )
+    run(
+        sys.executable, "-c", program, image, SCRIPTS, tmp_path, cwd=LOCAL_TEST, variables=only_compose_plugin
+    )
+    config = json.loads(in_archive(tmp_path / "model.tar.gz", "config.json"))
+    assert (config["finished"], config["step"], config["best_step"]) == (True, 6, 4)
+    with tarfile.open(tmp_path / "output.tar.gz") as tar:
+        results = [json.load(tar.extractfile(it)) for it in tar if it.name.endswith("results.json")]
+    assert len(results) == 2 and results[0] == results[1] and results[0]["best"] != results[0]["last"]
 
 
 def test_sdk_v3_local_mode_trains_one_model_in_two_containers(image, sdk_v3, tmp_path, only_compose_plugin):

@@ -15,11 +15,10 @@ class LooseWeight(probe.Model):
         self.gain = nn.Parameter(torch.ones(1))
 
 
-class Tied(probe.Model):
+class Scalar(probe.Model):
     def __init__(self):
         super().__init__()
-        self.twin = nn.Linear(4, 16)
-        self.twin.weight = self.net[0].weight
+        self.gain = nn.Parameter(torch.tensor(1.0))
 
 
 class BetweenLayers(probe.Model):
@@ -57,7 +56,7 @@ class Plain(probe.Model):
 
 
 class Data(probe.Data):
-    """Gets into the trouble that DATA_TROUBLE names, on the host that has it set."""
+    """Injects the fault that DATA_FAULT names, on the host that has it set."""
 
     def train_dataloader(self):
         usual = super().train_dataloader()
@@ -65,7 +64,7 @@ class Data(probe.Data):
 
 
 def collate(samples):
-    if (action := os.environ.get("DATA_TROUBLE")) == "differ":
+    if (action := os.environ.get("DATA_FAULT")) == "differ":
         samples = samples[::-1]
     elif action == "slow":
         time.sleep(0.3)

@@ -1,4 +1,4 @@
-"""A plain Lightning recipe that notes which samples it gets, and gets into trouble on request."""
+"""A plain Lightning recipe that notes which samples it gets, and injects a fault on request."""
 
 import ctypes
 import json
@@ -70,33 +70,39 @@ class Model(L.LightningModule):
         return [optimizer], [{"scheduler": decay, "interval": interval}]
 
     def configure_callbacks(self):
-        hook = json.loads(os.environ.get("TROUBLE", "{}")).get("hook", "export")
+        hook = json.loads(os.environ.get("FAULT", "{}")).get("hook", "export")
         if hook in ("save", "export"):
             return []
-        return [L.pytorch.callbacks.LambdaCallback(**{f"on_{hook}": lambda *_, **__: self.meet(hook)})]
+        return [L.pytorch.callbacks.LambdaCallback(**{f"on_{hook}": lambda *_, **__: self.inject(hook)})]
 
     def on_save_checkpoint(self, checkpoint):
         if self.is_due("save"):
             # A large checkpoint takes long enough to write that the host can die in the middle.
             checkpoint["ballast"] = torch.zeros(5 * 10**7)
-            threading.Thread(target=self.meet_in_mid_save, daemon=True).start()
+            threading.Thread(target=self.inject_in_mid_save, daemon=True).start()
 
-    def meet_in_mid_save(self):
-        while not any(file.stat().st_size for file in ROOT.glob("checkpoints/*.sagemaker-ignore")):
+    def inject_in_mid_save(self):
+        while not any(file.stat().st_size for file in ROOT.glob("checkpoints/checkpoint-*.sagemaker-ignore")):
             time.sleep(0.001)
-        self.meet("save")
+        self.inject("save")
 
     def export(self, folder):
-        self.meet("export")
+        self.inject("export")
 
-    def meet(self, hook):
+    def inject(self, hook):
         if self.is_due(hook):
-            ACTIONS[json.loads(os.environ.pop("TROUBLE"))["action"]]()
+            fault = json.loads(os.environ.pop("FAULT"))
+            # Restarted workers get the variable again, so a file counts the faults that have struck.
+            with (ROOT / "struck").open("a") as file:
+                file.write(".")
+            ACTIONS[fault["action"]]()
 
     def is_due(self, hook):
-        trouble = json.loads(os.environ.get("TROUBLE", "{}"))
-        here = (trouble.get("hook"), trouble.get("rank")) == (hook, self.global_rank)
-        return here and self.global_step >= trouble["step"]
+        fault = json.loads(os.environ.get("FAULT", "{}"))
+        here = (fault.get("hook"), fault.get("rank")) == (hook, self.global_rank)
+        struck = len((ROOT / "struck").read_text()) if here and (ROOT / "struck").exists() else 0
+        steps = fault["step"] if here and isinstance(fault["step"], list) else [fault.get("step")]
+        return here and struck < len(steps) and self.global_step >= steps[struck]
 
 
 class Samples(Dataset):
@@ -184,6 +190,7 @@ ACTIONS = {
     "segfault": lambda: ctypes.string_at(0),
     "hang": hang_in_user_code,
     "wait": wait_for_the_test,
+    "pause": lambda: time.sleep(1),
     "stop": stop,
     "die": lambda: signal_host(signal.SIGKILL),
     "freeze": lambda: signal_host(signal.SIGSTOP),

@@ -1,12 +1,15 @@
 import os
+import random
 import socket
 import subprocess
 import sys
 import tarfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 REPOSITORY = Path(__file__).parents[2]
+SCRIPTS = REPOSITORY / "tests" / "scripts"
 RECIPES = REPOSITORY / "tests" / "recipes"
 SAMPLE = REPOSITORY / "src" / "lightning_byoc" / "recipes" / "sample"
 PROBE = RECIPES / "probe.py"
@@ -34,8 +37,14 @@ def in_archive(archive, name):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """From below the range of outgoing connections, one of which could take it before the job does."""
+    # A job leaves its port unused at times, so tests that run side by side never draw the same one.
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    ports = range(10000 + worker, 32000, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1")))
+    while True:
+        port = random.SystemRandom().choice(ports)
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)) as probe:
+            return probe.getsockname()[1]
 
 
 def wait_until(condition, seconds=180):

@@ -14,10 +14,15 @@ from moto.moto_server.werkzeug_app import DomainDispatcherApplication, create_ba
 from werkzeug import Request, Response
 from werkzeug.serving import make_server
 
-from lightning_byoc.contract.archives import files_under, pack
+from lightning_byoc.sagemaker.archives import files_under, pack
 
 ROLE = "arn:aws:iam::123456789012:role/SageMakerRole"
 LOG_GROUP = "/aws/sagemaker/TrainingJobs"
+IMAGE = "123456789012.dkr.ecr.us-east-1.amazonaws.com/byoc:latest"
+
+
+def refusal(code, status=400):
+    return lambda _: Response(json.dumps({"__type": code, "message": "The test refuses."}), status)
 
 
 class Aws:
@@ -25,8 +30,13 @@ class Aws:
         # Each request's body, by the name of its call.
         self.requests = {}
         self.jobs = {}
+        # By the name of a call: functions that answer the next ones in moto's place, or return None.
+        self.answers = {}
+        # Each S3 or IAM request's method, path and headers, and a function that says which are denied.
+        self.rest_requests, self.denies = [], lambda request: False
         # moto's ECR names a real AWS host, which no test may reach. This takes its place.
         self.registry = "127.0.0.1:9"
+        self.runs_jobs = True
         self._make_job, self._folder = make_job, folder
         self._moto = DomainDispatcherApplication(create_backend_app)
         self.server = make_server("127.0.0.1", 0, Request.application(self._answer), threaded=True)
@@ -37,6 +47,12 @@ class Aws:
     def client(self, service, region="us-east-1"):
         return boto3.Session(region_name=region).client(service, endpoint_url=self.url)
 
+    def push_image(self):
+        ecr = self.client("ecr")
+        ecr.create_repository(repositoryName="byoc")
+        manifest = {"mediaType": "application/vnd.docker.distribution.manifest.v2+json", "layers": []}
+        ecr.put_image(repositoryName="byoc", imageTag="latest", imageManifest=json.dumps(manifest))
+
     def keys(self, bucket):
         pages = self.client("s3").get_paginator("list_objects_v2").paginate(Bucket=bucket)
         return [entry["Key"] for page in pages for entry in page.get("Contents", [])]
@@ -44,9 +60,15 @@ class Aws:
     def _answer(self, request):
         call = request.headers.get("X-Amz-Target", "").rpartition(".")[2]
         if not call:
+            self.rest_requests.append((request.method, request.full_path, dict(request.headers)))
+            if self.denies(request):
+                return Response("<Error><Code>AccessDenied</Code></Error>", 403)
             return Response.from_app(self._moto, request.environ, buffered=True)
         body = request.get_json(force=True)
         self.requests.setdefault(call, []).append(body)
+        self.connection = request.environ["werkzeug.socket"]
+        if (queue := self.answers.get(call)) and (answer := queue.pop(0)(body)) is not None:
+            return answer if isinstance(answer, Response) else Response(json.dumps(answer))
         if call == "ListTrainingJobsForHyperParameterTuningJob":
             return Response(json.dumps({"TrainingJobSummaries": self._trials()}))
         if call == "GetLogEvents":
@@ -64,7 +86,7 @@ class Aws:
             if "Repositor" in call
             else response.data
         )
-        if call == "CreateTrainingJob" and response.status_code == 200:
+        if call == "CreateTrainingJob" and response.status_code == 200 and self.runs_jobs:
             self._run(body)
         if (
             call == "DescribeTrainingJob"
@@ -85,6 +107,9 @@ class Aws:
         }
         job = self._make_job(request.get("HyperParameters", {}), hosts, channels).start()
         job.wait()
+        if uri := request.get("CheckpointConfig", {}).get("S3Uri"):
+            for key, file in files_under(job.hosts[0].checkpoints).items():
+                self.client("s3").upload_file(file, *_split(f"{uri.rstrip('/')}/{key}"))
         logs = self.client("logs")
         if not logs.describe_log_groups()["logGroups"]:
             logs.create_log_group(logGroupName=LOG_GROUP)
@@ -102,6 +127,9 @@ class Aws:
         self.client("s3").upload_file(
             job.model_dir.with_suffix(".tar.gz"), *_split(artifacts["S3ModelArtifacts"])
         )
+        pack(files_under(job.data_dir), job.data_dir.with_suffix(".tar.gz"))
+        output = artifacts["S3ModelArtifacts"].replace("model.tar.gz", "output.tar.gz")
+        self.client("s3").upload_file(job.data_dir.with_suffix(".tar.gz"), *_split(output))
         self.jobs[name] = job
 
     def _download(self, source, hosts, folder):

@@ -23,6 +23,12 @@ def build(tag, folder=REPOSITORY, base=None, *more, **keywords):
     return tag
 
 
+def local_mode_containers(image):
+    """Only Compose's, because the parity suite may be running a container of the image at the same time."""
+    filters = [f"--filter=ancestor={image}", "--filter=label=com.docker.compose.project"]
+    return docker("ps", "--all", "--quiet", *filters).split()
+
+
 def need(program):
     return shutil.which(program) or pytest.skip(f"needs {program} on PATH")
 

@@ -18,12 +18,11 @@ import numpy as np
 import psutil
 import pytest
 
-from support import REPOSITORY, free_port, wait_until
+from support import RECIPES, REPOSITORY, SCRIPTS, free_port, wait_until
 
 WARM = multiprocessing.get_context("forkserver")
-WARM.set_forkserver_preload(
-    ["lightning_byoc.launch.entry", "lightning_byoc.launch.preloaded", "matplotlib.figure"]
-)
+LATE_IMPORTS = ["matplotlib.figure", "matplotlib.backends.backend_agg", "omegaconf"]
+WARM.set_forkserver_preload(["lightning_byoc.train", "lightning_byoc.launch.preloaded", *LATE_IMPORTS])
 
 
 class Host:
@@ -58,6 +57,11 @@ class Host:
     @property
     def has_children(self):
         return bool(psutil.Process(self.process.pid).children())
+
+    def workers(self):
+        """Each leads a process group of its own."""
+        family = psutil.Process(self.process.pid).children(recursive=True)
+        return [it for it in family if it.status() != psutil.STATUS_ZOMBIE and os.getpgid(it.pid) == it.pid]
 
     def signal(self, number):
         """To the entry process alone, as SageMaker sends SIGTERM."""
@@ -130,13 +134,21 @@ class Job:
             print(self.log)  # pytest shows it when the test fails
         return [host.status for host in hosts]
 
-    def wait_for(self, text):
-        wait_until(lambda: text in self.log or any(host.status is not None for host in self.hosts))
-        assert text in self.log
+    def run_until(self, condition):
+        """Fails with the log as soon as a host exits first."""
+        try:
+            wait_until(lambda: condition() or any(host.status is not None for host in self.hosts))
+            assert condition(), f"the job ended first, with {[host.status for host in self.hosts]}"
+        except AssertionError:
+            print(self.log)
+            raise
         return self
 
+    def wait_for(self, text):
+        return self.run_until(lambda: text in self.log)
+
     def interrupt(self):
-        """Run until the trouble stops the job or kills a host. Any other ending is a failed test."""
+        """Run until the fault stops the job or kills a host. Any other ending is a failed test."""
         statuses = self.start().wait()
         assert set(statuses) == {143} or (-signal.SIGKILL in statuses and 0 not in statuses)
         return self
@@ -179,6 +191,11 @@ class Job:
         return "".join(host.log for host in self.hosts if host.process)
 
     @property
+    def warnings(self):
+        """The container's own."""
+        return [line for line in self.log.splitlines() if line.startswith("Warning: ")]
+
+    @property
     def config(self):
         return json.loads((self.model_dir / "config.json").read_text())
 
@@ -199,9 +216,23 @@ class Job:
             return [{name: float(text) for name, text in row.items() if text} for row in csv.DictReader(file)]
 
 
-def trouble(action, hook="train_batch_start", step=0, rank=0):
-    """Variables that make the probe recipe do something to itself, once it reaches this step."""
-    return {"TROUBLE": json.dumps({"action": action, "hook": hook, "step": step, "rank": rank})}
+def fault(action, hook="train_batch_start", step=0, rank=0):
+    """Variables that make the probe recipe do something to itself, at this step or at each of a list."""
+    return {"FAULT": json.dumps({"action": action, "hook": hook, "step": step, "rank": rank})}
+
+
+def case(model, data="Data", **hyperparameters):
+    """The hyperparameters for two classes of recipes/training_cases.py."""
+    return {
+        "recipe": RECIPES / "training_cases.py",
+        "model-class": model,
+        "data-class": data,
+    } | hyperparameters
+
+
+def script(command, **hyperparameters):
+    """The hyperparameters for a command that runs in the folder tests/scripts."""
+    return {"lightning-command": command, "sagemaker_submit_directory": SCRIPTS} | hyperparameters
 
 
 def listing(folder, *shards):
@@ -239,7 +270,8 @@ def _run_host(root, variables, cold):
     if cold:
         os.execv(sys.executable, [sys.executable, REPOSITORY / "train.py", "train"])
 
-    from lightning_byoc.launch import child, entry
+    from lightning_byoc.launch import worker_process
+    from lightning_byoc.train import train
 
-    child._CONTEXT = multiprocessing.get_context("fork")
-    sys.exit(entry.train([]))
+    worker_process._CONTEXT = multiprocessing.get_context("fork")
+    sys.exit(train([]))

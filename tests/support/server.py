@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import tempfile
 from contextlib import contextmanager
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
@@ -41,9 +42,9 @@ class Endpoint:
 
 
 @contextmanager
-def serving(model):
+def serving(model, **variables):
     port = free_port()
-    process = WARM.Process(target=_serve, args=(str(model), port))
+    process = WARM.Process(target=_serve, args=(str(model), port, variables))
     process.start()
     try:
         wait_until((endpoint := Endpoint(port, process)).is_up)
@@ -53,8 +54,9 @@ def serving(model):
         process.join()
 
 
-def _serve(model, port):
+def _serve(model, port, variables):
     from lightning_byoc.serving.serve import serve
 
-    os.environ.update(SAGEMAKER_BIND_TO_PORT=str(port), CUDA_VISIBLE_DEVICES="")
+    tempfile.tempdir = None
+    os.environ.update(variables, SAGEMAKER_BIND_TO_PORT=str(port), CUDA_VISIBLE_DEVICES="")
     sys.exit(serve(["--model", model]))
