@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, random_split
-from torchvision.datasets.folder import IMG_EXTENSIONS, default_loader
+from torchvision.datasets.folder import IMG_EXTENSIONS
 from torchvision.models import resnet18
 from torchvision.transforms import v2
 
@@ -18,6 +18,11 @@ DEFAULTS = {"monitor": "val_accuracy", "monitor-mode": "max"}
 
 def prepare(size: int) -> v2.Compose:
     return v2.Compose([v2.Resize((size, size)), v2.ToImage(), v2.ToDtype(torch.float32, scale=True)])
+
+
+def on_white(image: Image.Image) -> Image.Image:
+    """Dropping the transparency would show colours that nobody can see."""
+    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
 
 
 class Classifier(L.LightningModule):
@@ -46,7 +51,7 @@ class Classifier(L.LightningModule):
         """Make a batch for predict_step out of a request to the endpoint."""
         if content_type not in ("image/png", "image/jpeg"):
             return None
-        image = Image.open(io.BytesIO(body), formats=["PNG", "JPEG"]).convert("RGB")
+        image = on_white(Image.open(io.BytesIO(body), formats=["PNG", "JPEG"]))
         return [prepare(self.image_size)(image)[None]]
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
@@ -66,7 +71,11 @@ class Pictures(Dataset[tuple[Tensor, int]]):
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         file, number = self.samples[index]
-        return self.prepare(default_loader(file)), number
+        try:
+            with Image.open(file) as image:
+                return self.prepare(on_white(image)), number
+        except (OSError, SyntaxError, Image.DecompressionBombError) as error:
+            raise ValueError(f"{file} cannot be read: {error}") from error
 
 
 class Images(L.LightningDataModule):
