@@ -13,14 +13,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--interruptions", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--strategy", choices=["ddp", "fsdp"], default="ddp")
+    parser.add_argument("--kill-workers", action="store_true", help="leave the hosts running")
     options = parser.parse_args()
     sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
-    from support.chaos import run_chaos
+    from support.chaos import run_chaos, run_worker_kills
 
     say, logs = partial(print, file=sys.stdout, flush=True), io.StringIO()
     try:
         with tempfile.TemporaryDirectory() as folder, redirect_stdout(logs):
-            run_chaos(Path(folder), options.interruptions, options.seed, say)
+            if options.kill_workers:
+                run_worker_kills(Path(folder), options.interruptions, options.seed, options.strategy)
+            else:
+                run_chaos(Path(folder), options.interruptions, options.seed, say, options.strategy)
     except AssertionError:
         print(logs.getvalue()[-5000:])
         raise

@@ -1,21 +1,19 @@
-"""What happens between hosts: feeding, failing, stopping, and answering many clients."""
+"""What happens between hosts: feeding, failing and stopping."""
 
 import itertools
 import signal
 import socket
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import redirect_stdout
 from functools import partial
 from io import StringIO
 from typing import Any
 
-from harness import CONTENDERS, NO_GPU, REHEARSE, TRAIN, Bench, launch
+from harness import CONTENDERS, NO_GPU, REHEARSE, Bench, launch
 
 from support import PROBE, SAMPLE
-from support.jobs import Job, trouble
-from support.server import serving
+from support.jobs import Job, fault
 
 BATCH_BYTES = 16_000_000
 
@@ -61,7 +59,7 @@ def _raw_socket() -> dict[str, float]:
 def scale(bench: Bench) -> None:
     def rehearse(hosts: int) -> dict[str, float]:
         flags = ["--hosts", hosts, "--recipe", PROBE, "--samples", 1000]
-        log = launch(*REHEARSE, *flags, variables=NO_GPU | trouble("raise", step=1, rank=hosts - 1), status=1)
+        log = launch(*REHEARSE, *flags, variables=NO_GPU | fault("raise", step=1, rank=hosts - 1), status=1)
         raised, named = log.times("Traceback")[0], log.times("Job failed.*asked to fail")
         assert len(named) == hosts
         imported = log.times("Training on")[0]
@@ -99,25 +97,3 @@ def faults(bench: Bench) -> None:
         "From a fault on the first of 3 hosts until the others exit, with peer-timeout 10",
         {name: partial(seconds, *strike) for name, strike in strikes.items()},
     )
-
-
-def endpoint(bench: Bench) -> None:
-    launch(*TRAIN, "--max-steps", 1, "--output-dir", bench.scratch / "served")
-
-    def load(clients: int) -> dict[str, float]:
-        def client(_: int) -> list[int]:
-            return [server.invoke(digits)[0] for _ in iter(lambda: time.monotonic() < deadline, False)]
-
-        digits, pings = [[0.5] * 784] * 32, []
-        with serving(bench.scratch / "served/model") as server, ThreadPoolExecutor(clients) as pool:
-            deadline = time.monotonic() + 30
-            answers = pool.map(client, range(clients))
-            while (asked := time.monotonic()) < deadline:
-                assert server.is_up()
-                pings.append(time.monotonic() - asked)
-                time.sleep(0.1)
-            statuses = [status for statuses in answers for status in statuses]
-        errors = len(statuses) - statuses.count(200)
-        return {"requests/s": len(statuses) / 30, "errors": errors, "slowest /ping, s": max(pings)}
-
-    bench.compare("Requests of 32 digits for 30 s", {f"{n} client(s)": partial(load, n) for n in (1, 16)})

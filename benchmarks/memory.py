@@ -1,4 +1,4 @@
-"""How memory and time grow with the data, and how they shrink when a model is split."""
+"""How memory and time grow with the data."""
 
 import csv
 import gzip
@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from harness import CONTENDERS, NO_GPU, TRAIN, Bench, launch
+from harness import NO_GPU, TRAIN, Bench, launch
 
 from lightning_byoc.recipes.text_files import TextFiles
 from support.texts import make_encoder
@@ -69,20 +69,4 @@ def _compare_predictions(bench: Bench, run: Path, folders: dict[str, Path]) -> N
     flags = ["--task", "predict", "--channel", f"model={run / 'model'}", "--channel"]
     bench.compare(
         "Predicting", {name: partial(peak, *flags, f"predict={it}") for name, it in folders.items()}
-    )
-
-
-def split(bench: Bench) -> None:
-    def held(strategy: str) -> dict[str, float]:
-        flags = ["--recipe", CONTENDERS / "large_model.py", "--strategy", strategy, "--processes-per-host", 2]
-        training = launch(*TRAIN, *flags, variables=NO_GPU, memory=True, until="step=3 ")
-        whole = launch(*TRAIN, *flags, "--max-steps", 2, variables=NO_GPU, memory=True)
-        return {
-            "weights + Adam, MB a rank": max(training.values("held")) / 1e6,
-            "host's peak MB, training": training.peak_mb,
-            "host's peak MB, saving too": whole.peak_mb,
-        }
-
-    bench.compare(
-        "101M parameters on 2 ranks", {name: partial(held, name) for name in ("ddp", "fsdp", "pipeline")}
     )

@@ -4,6 +4,7 @@ import argparse
 import gzip
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 from harness import REPOSITORY, Bench
@@ -11,22 +12,28 @@ from harness import REPOSITORY, Bench
 sys.path.append(str(REPOSITORY / "tests"))
 
 import cluster
+import endpoint
+import large_jobs
 import memory
 import speed
 
 MEASURES = {
-    "one-host": speed.one_host,
-    "two-hosts": speed.two_hosts,
+    "same-recipe": speed.same_recipe,
+    "script": speed.script,
+    "one-host": partial(speed.against_the_plain_script, 1),
+    "two-hosts": partial(speed.against_the_plain_script, 2),
+    "measuring": speed.measuring,
     "start-up": speed.start_up,
     "checkpoint": speed.checkpoint,
     "text": speed.text,
     "digit-memory": memory.digits,
     "text-memory": memory.texts,
-    "split": memory.split,
+    "split": large_jobs.host_memory,
+    "healing": large_jobs.healing,
     "feeding": cluster.feeding,
     "scale": cluster.scale,
     "faults": cluster.faults,
-    "endpoint": cluster.endpoint,
+    "endpoint": endpoint.endpoint,
 }
 
 

@@ -6,49 +6,91 @@ import itertools
 import statistics
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from harness import CONTENDERS, NO_GPU, REHEARSE, TRAIN, Bench, Log, launch
 
 from support import free_port
 
-PLAIN, EPOCHS = CONTENDERS / "plain_lightning.py", 3
+PLAIN, STOCK = CONTENDERS / "plain_lightning.py", CONTENDERS / "stock_trainer.py"
+EPOCHS = 3
+# Tells the container's epoch lines from those that a script prints.
+OURS = " train_loss"
 
 
-def steps(log: Log) -> dict[str, float]:
+def steps(log: Log, ending: str = "") -> dict[str, float]:
     """Between the first and last epoch lines: start-up is left out, and validation and checkpoints count."""
-    times, counts = log.times(r"epoch=\d+ step="), log.values(r"epoch=\d+ step")
+    times, counts = log.times(rf"epoch=\d+ step=\d+{ending}"), log.values(r"epoch=\d+ step")
     return {
-        "steps/s": (counts[-1] - counts[0]) / (times[-1] - times[0]),
+        "steps/s": (max(counts) - min(counts)) / (times[-1] - times[0]),
         "test_loss": log.values("test_loss")[-1],
     }
 
 
-def one_host(bench: Bench) -> None:
-    ours = [*TRAIN, "--channel", f"train={bench.mnist}", "--epochs", EPOCHS, "--processes-per-host", 1]
+def ours(bench: Bench, hosts: int) -> dict[str, float]:
+    flags = ["--channel", f"train={bench.mnist}", "--epochs", EPOCHS, "--processes-per-host", 1]
+    if hosts == 1:
+        return steps(launch(*TRAIN, *flags))
+    return steps(launch(*REHEARSE, "--hosts", hosts, *flags, variables=NO_GPU))
+
+
+def peer(bench: Bench, script: Path, hosts: int) -> dict[str, float]:
+    if hosts == 1:
+        return steps(launch(script, bench.mnist, EPOCHS))
+    rendezvous = NO_GPU | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    with ThreadPoolExecutor() as pool:
+        host = partial(pool.submit, launch, script, bench.mnist, EPOCHS, hosts)
+        logs = [host(variables=rendezvous | {"NODE_RANK": str(rank)}) for rank in range(hosts)]
+    return steps(logs[0].result())
+
+
+def same_recipe(bench: Bench) -> None:
+    for hosts in (1, 2):
+        bench.compare(
+            f"The same recipe on {hosts} host(s), one thread each",
+            {
+                "stock Trainer": partial(peer, bench, STOCK, hosts),
+                "lightning-byoc": partial(ours, bench, hosts),
+            },
+        )
+
+
+def script(bench: Bench) -> None:
+    def as_script(hosts: int) -> dict[str, float]:
+        flags = ["--hosts", hosts, "--processes-per-host", 1, "--channel", f"train={bench.mnist}"]
+        flags += ["--find-unused-parameters", "false"]  # as the recipe's DEFAULTS have it
+        command = ["--source-dir", CONTENDERS, "--", STOCK.name, "{train_dir}", EPOCHS]
+        return steps(launch(*REHEARSE, *flags, *command, variables=NO_GPU), OURS)
+
+    def as_recipe(hosts: int) -> dict[str, float]:
+        flags = ["--hosts", hosts, "--processes-per-host", 1, "--channel", f"train={bench.mnist}"]
+        return steps(launch(*REHEARSE, *flags, "--epochs", EPOCHS, variables=NO_GPU), OURS)
+
+    for hosts in (1, 2):
+        bench.compare(
+            f"The same classes on {hosts} host(s), one thread each",
+            {"as a recipe": partial(as_recipe, hosts), "in a script": partial(as_script, hosts)},
+        )
+
+
+def against_the_plain_script(hosts: int, bench: Bench) -> None:
     bench.compare(
-        "One host, one thread",
-        {
-            "lightning-byoc": lambda: steps(launch(*ours)),
-            "plain Lightning": lambda: steps(launch(PLAIN, bench.mnist, EPOCHS)),
-            "bare loop": lambda: steps(launch(CONTENDERS / "bare_loop.py", bench.mnist, EPOCHS)),
-        },
+        f"The plain script and the built-in recipe on {hosts} host(s), one thread each",
+        {"plain script": partial(peer, bench, PLAIN, hosts), "lightning-byoc": partial(ours, bench, hosts)},
     )
 
 
-def two_hosts(bench: Bench) -> None:
-    def plain() -> dict[str, float]:
-        meeting = NO_GPU | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-        with ThreadPoolExecutor() as pool:
-            host = partial(pool.submit, launch, PLAIN, bench.mnist, EPOCHS, 2)
-            hosts = [host(variables=meeting | {"NODE_RANK": rank}) for rank in "01"]
-        return steps(hosts[0].result())
+def measuring(bench: Bench) -> None:
+    def cost() -> dict[str, float]:
+        flags = ["--recipe", CONTENDERS / "half_measured.py", "--channel", f"train={bench.mnist}"]
+        log = launch(*TRAIN, *flags, "--epochs", 5, "--processes-per-host", 1)
+        return {
+            "steps slowed by, %": 100 * log.values("slowdown")[0],
+            "supervisor, % of a core": 100 * log.values("supervisor")[0],
+        }
 
-    ours = [*REHEARSE, "--hosts", 2, "--channel", f"train={bench.mnist}", "--epochs", EPOCHS]
-    bench.compare(
-        "Two hosts, one thread each",
-        {"plain Lightning": plain, "lightning-byoc": lambda: steps(launch(*ours, variables=NO_GPU))},
-    )
+    bench.compare("Steps that the report measures, against steps that it does not", {"lightning-byoc": cost})
 
 
 def start_up(bench: Bench) -> None:
@@ -56,12 +98,12 @@ def start_up(bench: Bench) -> None:
         return {"seconds": launch(*command, variables=NO_GPU, until=until).lines[-1][0]}
 
     # Its first line about a step comes only after that step's checkpoint and validation.
-    ours = [*TRAIN, "--channel", f"train={bench.mnist}", "--processes-per-host", 4, "--max-steps", 1]
+    command = [*TRAIN, "--channel", f"train={bench.mnist}", "--processes-per-host", 4, "--max-steps", 1]
     bench.compare(
         "Launch to the first step, 4 processes",
         {
             "plain Lightning": partial(seconds, "first step", PLAIN, bench.mnist, 1, 1, 4),
-            "lightning-byoc": partial(seconds, "train_loss=", *ours),
+            "lightning-byoc": partial(seconds, "train_loss=", *command),
         },
     )
 
@@ -75,10 +117,10 @@ def checkpoint(bench: Bench) -> None:
         return {"stalled, s": log.values("gap")[6], "lost over 6 steps, s": sum(lengths[5:]) - 6 * usual}
 
     recipe = CONTENDERS / "large_model.py"
-    ours = [*TRAIN, "--recipe", recipe, "--checkpoint-every-steps", 6, "--processes-per-host", 1]
+    command = [*TRAIN, "--recipe", recipe, "--checkpoint-every-steps", 6, "--processes-per-host", 1]
     bench.compare(
         "A checkpoint of 101M parameters and Adam's state",
-        {"Lightning's ModelCheckpoint": partial(stall, recipe), "lightning-byoc": partial(stall, *ours)},
+        {"Lightning's ModelCheckpoint": partial(stall, recipe), "lightning-byoc": partial(stall, *command)},
     )
 
 

@@ -27,13 +27,7 @@ class Large(L.LightningModule):
 
     def optimizer_step(self, epoch: int, index: int, optimizer: Any, closure: Any = None) -> None:
         super().optimizer_step(epoch, index, optimizer, closure)
-        held = [*self.parameters(), *(part for state in optimizer.state.values() for part in state.values())]
-        local = [getattr(tensor, "to_local", tensor.detach)() for tensor in held]
-        print(f"held={sum(tensor.untyped_storage().nbytes() for tensor in local)}", flush=True)
         self.ended_at = time.perf_counter()
-
-    def pipeline_stages(self) -> list[nn.Module]:
-        return list(self.layers)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.Adam(self.parameters(), 1e-5, fused=True)
