@@ -5,12 +5,14 @@ done it once. `cold=True` runs `python train.py` instead.
 """
 
 import csv
+import faulthandler
 import json
 import multiprocessing
 import os
 import shutil
 import signal
 import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -35,6 +37,7 @@ class Host:
 
     def start(self, variables, cold):
         (self.root / "log").touch()
+        (self.root / "stacks").touch()
         self.process = WARM.Process(target=_run_host, args=(self.root, variables, cold))
         self.process.start()
 
@@ -69,12 +72,24 @@ class Host:
 
     def signal_everything(self, number):
         """To every process, as when the instance dies or freezes."""
-        if self.process and self.status is None:
+        for process in self._processes():
             with suppress(psutil.NoSuchProcess):
-                entry = psutil.Process(self.process.pid)
-                for process in (entry, *entry.children(recursive=True)):
-                    with suppress(psutil.NoSuchProcess):
-                        process.send_signal(number)
+                process.send_signal(number)
+
+    def stacks(self):
+        """Where each process stands."""
+        for process in self._processes():
+            with suppress(psutil.NoSuchProcess), (self.root / "stacks").open("a") as file:
+                print(f"{self.name}: {process}, a child of {process.ppid()}", file=file, flush=True)
+                process.send_signal(signal.SIGUSR2)
+                time.sleep(0.5)
+        return (self.root / "stacks").read_text()
+
+    def _processes(self):
+        with suppress(psutil.NoSuchProcess):
+            if self.process and self.status is None:
+                return [entry := psutil.Process(self.process.pid), *entry.children(recursive=True)]
+        return []
 
 
 class Job:
@@ -128,21 +143,22 @@ class Job:
     def wait(self, hosts=None):
         """The exit statuses."""
         hosts = hosts or [host for host in self.hosts if host.process]
-        try:
-            wait_until(lambda: all(host.status is not None for host in hosts))
-        finally:
-            print(self.log)  # pytest shows it when the test fails
+        self._wait_until(lambda: all(host.status is not None for host in hosts))
+        print(self.log)  # pytest shows it when the test fails
         return [host.status for host in hosts]
 
     def run_until(self, condition):
         """Fails with the log as soon as a host exits first."""
-        try:
-            wait_until(lambda: condition() or any(host.status is not None for host in self.hosts))
-            assert condition(), f"the job ended first, with {[host.status for host in self.hosts]}"
-        except AssertionError:
-            print(self.log)
-            raise
+        self._wait_until(lambda: condition() or any(host.status is not None for host in self.hosts))
+        assert condition(), f"the job ended first, with {[host.status for host in self.hosts]}:\n{self.log}"
         return self
+
+    def _wait_until(self, condition):
+        try:
+            wait_until(condition)
+        except AssertionError as error:
+            stacks = "".join(host.stacks() for host in self.hosts if host.process)
+            raise AssertionError(f"{error}\n{self.log}\n{stacks}") from None
 
     def wait_for(self, text):
         return self.run_until(lambda: text in self.log)
@@ -269,6 +285,7 @@ def _run_host(root, variables, cold):
     os.dup2(log, 2)
     if cold:
         os.execv(sys.executable, [sys.executable, REPOSITORY / "train.py", "train"])
+    faulthandler.register(signal.SIGUSR2, os.open(Path("stacks"), os.O_WRONLY | os.O_APPEND))
 
     from lightning_byoc.launch import worker_process
     from lightning_byoc.train import train
