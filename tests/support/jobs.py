@@ -149,16 +149,21 @@ class Job:
 
     def run_until(self, condition):
         """Fails with the log as soon as a host exits first."""
-        self._wait_until(lambda: condition() or any(host.status is not None for host in self.hosts))
-        assert condition(), f"the job ended first, with {[host.status for host in self.hosts]}:\n{self.log}"
+        self._wait_until(lambda: condition() or any(status is not None for status in self._statuses))
+        assert condition(), f"the job ended first, with {self._statuses}:\n{self.log}"
         return self
 
     def _wait_until(self, condition):
         try:
             wait_until(condition)
         except AssertionError as error:
+            summary = f"{error}, with exit statuses {self._statuses}"
             stacks = "".join(host.stacks() for host in self.hosts if host.process)
-            raise AssertionError(f"{error}\n{self.log}\n{stacks}") from None
+            raise AssertionError(f"{summary}\n{self.log}\n{stacks}") from None
+
+    @property
+    def _statuses(self):
+        return [host.status for host in self.hosts if host.process]
 
     def wait_for(self, text):
         return self.run_until(lambda: text in self.log)
