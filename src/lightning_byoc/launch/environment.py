@@ -5,6 +5,7 @@ from pathlib import Path
 
 import psutil
 
+from lightning_byoc.launch.variables import set_variable
 from lightning_byoc.sagemaker.addresses import is_loopback
 from lightning_byoc.sagemaker.cluster import Cluster, usable_cores
 from lightning_byoc.sagemaker.job import Job
@@ -44,7 +45,7 @@ def share_gpus(cluster: Cluster, gpus: int, needed: int) -> int:
     devices = visible.split(",")[:gpus] if visible else [str(number) for number in range(gpus)]
     share = gpus // cluster.num_nodes
     own = devices[cluster.node_rank * share :][:share] if cluster.trains and share >= needed else []
-    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(own)
+    set_variable("CUDA_VISIBLE_DEVICES", ",".join(own))
     return len(own)
 
 

@@ -14,6 +14,7 @@ from dataclasses import replace
 from lightning_byoc.launch.admission import JOB_STATE, STATUS, Admission, Guest
 from lightning_byoc.launch.coordinator import Coordinator, HostStatus, JobState
 from lightning_byoc.launch.json_socket import HEARTBEAT_SECONDS, JsonSocket
+from lightning_byoc.launch.variables import looking_up_names
 from lightning_byoc.report.record import HostUsage
 from lightning_byoc.sagemaker.cluster import Cluster
 from lightning_byoc.sagemaker.failure import Failure
@@ -45,7 +46,7 @@ class PeerConnection(ABC):
         """Names may not resolve at first, and one look-up can block for seconds: hence a thread."""
         while self.unresolved:
             for host in sorted(self.unresolved):
-                with suppress(OSError, UnicodeError):
+                with suppress(OSError, UnicodeError), looking_up_names():
                     self.addresses[host] = socket.gethostbyname_ex(self.cluster.address(host))[2]
                     self.unresolved = self.unresolved - {host}
             time.sleep(0.5)
@@ -104,7 +105,9 @@ class FirstHost(PeerConnection):
         cluster = self.cluster
         if not self._is_admitting or cluster.current_host in self.unresolved:
             return
-        self._admission = self._admission or Admission(cluster)
+        if not self._admission:
+            with looking_up_names():
+                self._admission = Admission(cluster)
         self._admission.admit(self._connections, self.addresses)
         if len(self._connections) == len(cluster.hosts) - 1:
             self._admission.close()
@@ -151,7 +154,8 @@ class OtherHost(PeerConnection):
         first = (self.cluster.address(self.cluster.hosts[0]), self.cluster.port)
         while not self._connection:
             try:
-                connection = JsonSocket(socket.create_connection(first, timeout=5), JOB_STATE, STATUS)
+                with looking_up_names():
+                    connection = JsonSocket(socket.create_connection(first, timeout=5), JOB_STATE, STATUS)
             except (OSError, UnicodeError):
                 time.sleep(0.1)
             else:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from lightning_byoc import extension
 from lightning_byoc.launch import preflight
-from lightning_byoc.launch.environment import job_variables, share_gpus
+from lightning_byoc.launch.environment import share_gpus
 from lightning_byoc.launch.script import LAUNCH_KEYS, find_script, own_values, run_script, toolkit_variables
 from lightning_byoc.launch.source import enter_source
 from lightning_byoc.launch.worker_process import WorkerProcess, preload
@@ -71,7 +71,6 @@ def launch_settings(job: Job) -> Settings:
 
 def make_plan(job: Job, scratch: Path, cleanup: ExitStack) -> Plan | Failure:
     """`cleanup` is closed when the job has ended."""
-    os.environ.update(job_variables(job, scratch))
     job = preflight.with_writable_outputs(job, scratch)
     if script := find_script(job):
         enter_source(job, scratch, may_replace_lightning=True)

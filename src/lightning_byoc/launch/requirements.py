@@ -12,6 +12,7 @@ import venv
 from importlib import metadata
 from pathlib import Path
 
+from lightning_byoc.launch.variables import set_variable
 from lightning_byoc.launch.worker_process import SITE_VARIABLE
 from lightning_byoc.sagemaker.failure import JobError
 
@@ -39,8 +40,8 @@ def install_requirements(environment: Path, may_replace_lightning: bool) -> Path
     for audio in metadata.distributions(name="torchaudio", path=[str(packages)]) if variant else ():
         matching = f"torchaudio=={audio.version.partition('+')[0]}+{variant}"
         _pip(environment, "--no-deps", "--index-url", f"{_TORCH_INDEX}/{variant}", matching)
-    os.environ["PATH"] = f"{environment / 'bin'}{os.pathsep}{os.environ.get('PATH', '')}"
-    os.environ[SITE_VARIABLE] = str(packages)
+    set_variable("PATH", f"{environment / 'bin'}{os.pathsep}{os.environ.get('PATH', '')}")
+    set_variable(SITE_VARIABLE, str(packages))
     return packages
 
 

@@ -12,6 +12,7 @@ from typing import NoReturn
 from urllib.parse import urlparse
 
 from lightning_byoc.launch.requirements import install_requirements
+from lightning_byoc.launch.variables import set_variable
 from lightning_byoc.sagemaker.archives import unpack
 from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.sagemaker.job import SOURCE_ARCHIVE, SOURCE_CHANNEL, Job, under_root
@@ -106,4 +107,4 @@ def _download(uri: str, destination: Path) -> Path:
 
 def _prefer(packages: Path) -> None:
     sys.path.insert(0, str(packages))
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(packages), os.environ.get("PYTHONPATH")]))
+    set_variable("PYTHONPATH", os.pathsep.join(filter(None, [str(packages), os.environ.get("PYTHONPATH")])))

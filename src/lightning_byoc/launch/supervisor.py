@@ -16,6 +16,7 @@ import psutil
 
 from lightning_byoc.launch.command_line import CommandLine
 from lightning_byoc.launch.coordinator import HostStatus, JobState
+from lightning_byoc.launch.environment import job_variables
 from lightning_byoc.launch.peers import PeerConnection, connect_to_peers
 from lightning_byoc.launch.plan import Plan, launch_settings, make_plan
 from lightning_byoc.launch.source import fetch_source, hand_over, has_own_launcher
@@ -69,6 +70,8 @@ class Supervisor:
         self._settings = launch_settings(job)
         if has_own_launcher(job):
             hand_over(job, self._command.arguments, self._stop.is_set())
+        # While hosts look for each other, only `set_variable` may change the environment. It can wait long.
+        os.environ.update(job_variables(job, self._scratch))
         self._peers = connect_to_peers(cluster)
         # Planning takes seconds or minutes, and the other hosts must hear from this one meanwhile.
         threading.Thread(target=self._make_plan, args=(job,), daemon=True).start()
