@@ -42,6 +42,13 @@ def test_a_host_that_dies_or_freezes_is_named(job, lost, action, words):
         assert host.failure.startswith(f"127.0.0.{lost + 1}: {words}")
 
 
+def test_a_supervisor_that_crashes_leaves_its_stack_in_the_log(job):
+    started = job(LONG, variables=fault("wait")).start().wait_for("The probe is waiting")
+    started.hosts[0].signal(signal.SIGSEGV)
+    assert started.wait() == [-signal.SIGSEGV]
+    assert "Segmentation fault" in started.log and "supervisor.py" in started.log
+
+
 def test_a_stuck_worker_is_named_with_its_stack(job):
     reason = job(LONG | {"stall-timeout": 3}, hosts=2, variables=fault("hang", step=5, rank=1)).fail()
     assert reason.startswith("127.0.0.2 (rank 1): the worker is stuck: no progress for 3 s")

@@ -1,5 +1,6 @@
 """The first process of a host. It watches the workers and the other hosts, and exits as the job does."""
 
+import faulthandler
 import os
 import shutil
 import signal
@@ -57,6 +58,7 @@ class Supervisor:
     def __enter__(self) -> "Supervisor":
         # Loader workers put sockets here, whose paths must be short. A rehearsal's TMPDIR is long already.
         self._scratch = Path(tempfile.mkdtemp(prefix="" if REHEARSAL_VARIABLE in os.environ else "byoc-"))
+        faulthandler.enable(2)  # no process is left to report a crash of this one
         threading.excepthook = lambda raised: self._fail(raised.exc_value or raised.exc_type())
         return self
 
