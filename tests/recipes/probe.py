@@ -79,10 +79,13 @@ class Model(L.LightningModule):
         if self.is_due("save"):
             # A large checkpoint takes long enough to write that the host can die in the middle.
             checkpoint["ballast"] = torch.zeros(5 * 10**7)
+            # However late the fault comes, that file never gets its final name.
+            os.fsync = lambda file: hang_in_user_code() if os.fstat(file).st_size > 10**8 else None
             threading.Thread(target=self.inject_in_mid_save, daemon=True).start()
 
     def inject_in_mid_save(self):
-        while not any(file.stat().st_size for file in ROOT.glob("checkpoints/checkpoint-*.sagemaker-ignore")):
+        # Not a shard, which is small and may be complete before the fault comes.
+        while not any(file.stat().st_size for file in ROOT.glob("checkpoints/*.ckpt.sagemaker-ignore")):
             time.sleep(0.001)
         self.inject("save")
 
