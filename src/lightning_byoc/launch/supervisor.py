@@ -72,7 +72,7 @@ class Supervisor:
         self._settings = launch_settings(job)
         if has_own_launcher(job):
             hand_over(job, self._command.arguments, self._stop.is_set())
-        # While hosts look for each other, only `set_variable` may change the environment. It can wait long.
+        # These come before the name look-ups begin, for which `set_variable` would have to wait.
         os.environ.update(job_variables(job, self._scratch))
         self._peers = connect_to_peers(cluster)
         # Planning takes seconds or minutes, and the other hosts must hear from this one meanwhile.
