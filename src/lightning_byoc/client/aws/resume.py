@@ -39,9 +39,10 @@ def main(arguments: Sequence[str]) -> int:
     add_request_flags(parser)
     add_sending_flags(parser)
     options, words = parser.parse_known_args(arguments)
-    shape, asked = request_shape("CreateTrainingJob"), read_request_file(options.aws_request)
-    validate(asked, shape, is_part=True)
-    asked = merge(asked, from_flags(options))
+    from_file = read_request_file(options.aws_request)
+    validate(from_file, request_shape("CreateTrainingJob"), is_part=True)
+    flagged = from_flags(options)
+    asked = merge(from_file, flagged)
     account = Account(options.region)
     earlier = account.describe_training(options.job)
     if status_of(earlier) not in ENDINGS:
@@ -63,9 +64,7 @@ def main(arguments: Sequence[str]) -> int:
     changes = with_changes(asked.pop("HyperParameters", {}), flags.hyperparameter_flags(words))
     _check_changes(base["HyperParameters"], changes)
     base["HyperParameters"] = with_changes(base["HyperParameters"], changes)
-    parameters = merge(
-        base, new, read_request_file(options.aws_request) | {"HyperParameters": {}}, from_flags(options)
-    )
+    parameters = merge(base, new, from_file | {"HyperParameters": {}}, flagged)
     if not parameters.get("EnableManagedSpotTraining"):
         parameters["StoppingCondition"].pop("MaxWaitTimeInSeconds", None)
     parameters = completed(parameters, asked)
