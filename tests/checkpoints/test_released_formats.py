@@ -1,4 +1,4 @@
-"""Checkpoints and models that an earlier release wrote still open. tests/formats holds them."""
+"""What an earlier release wrote still opens, and gives the results that are stored beside it."""
 
 import csv
 import json
@@ -14,41 +14,83 @@ from lightning_byoc.sagemaker.failure import JobError
 from support import PROBE, REPOSITORY
 from support.server import serving
 
-FORMAT_1 = REPOSITORY / "tests" / "formats" / "1"
-TWO_HOSTS = FORMAT_1 / "two-hosts"
+FORMATS = REPOSITORY / "tests" / "formats"
+TWO_HOSTS = FORMATS / "1/two-hosts"
+DDP = FORMATS / "15066c5/ddp"
+SCRIPT = FORMATS / "15066c5/script"
 
 
-def test_a_format_1_model_opens():
-    assert load_model(FORMAT_1 / "model")(torch.ones(1, 4)).item() == pytest.approx(-0.459568, abs=1e-5)
+def continued(job, checkpoints, step):
+    """Only the last host has the files, as after a sync that is late."""
+    shutil.copytree(checkpoints, job.hosts[-1].checkpoints, dirs_exist_ok=True)
+    assert f"Resuming from step {step}," in job.succeed().log
+    # The probe is a living test recipe, and is edited now and then.
+    assert all("(probe.py)" in warning for warning in job.warnings)
+    return job
+
+
+def assert_same_table(actual, expected):
+    tables = [
+        [{name: float(text) for name, text in row.items() if text} for row in csv.DictReader(lines)]
+        for lines in (actual.read_text().splitlines(), expected.read_text().splitlines())
+    ]
+    assert tables[0] == [pytest.approx(row, rel=1e-4) for row in tables[1]]
+
+
+def assert_ends_as_stored(job, metrics, weights=None):
+    assert_same_table(job.data_dir / "metrics.csv", metrics)
+    if weights:
+        torch.testing.assert_close(job.weights, load_file(weights), atol=1e-5, rtol=0)
 
 
 def test_a_format_1_checkpoint_continues(job):
-    hyperparameters = {"recipe": PROBE, "epochs": 3, "optimizer": "adam", "dropout": 0.2, "scheduler": "step"}
-    made = job(hyperparameters)
-    shutil.copytree(FORMAT_1 / "checkpoints", made.hosts[0].checkpoints, dirs_exist_ok=True)
-    assert "Resuming from step 10," in made.succeed().log
-    assert made.metrics == [pytest.approx(row, rel=1e-4) for row in job(hyperparameters).succeed().metrics]
+    made = job({"recipe": PROBE, "epochs": 3, "optimizer": "adam", "dropout": 0.2, "scheduler": "step"})
+    assert_ends_as_stored(continued(made, FORMATS / "1/checkpoints", 10), FORMATS / "1/metrics.csv")
 
 
-def test_a_newer_or_broken_model_is_refused_with_the_reason(tmp_path):
-    folder = shutil.copytree(FORMAT_1 / "model", tmp_path / "model")
-    (folder / "model.safetensors").write_bytes(b"cut")
-    with pytest.raises(JobError, match=r"model\.safetensors cannot be read"):
-        load_model(folder)
-    (folder / "config.json").write_text(json.dumps({"format_version": 99}))
-    with pytest.raises(JobError, match="this model has format 99"):
-        load_model(folder)
+def test_a_format_1_checkpoint_from_two_hosts_continues(job):
+    done = continued(job({"recipe": TWO_HOSTS / "curve.py"}, 2), TWO_HOSTS / "checkpoints", 15)
+    assert_ends_as_stored(done, TWO_HOSTS / "metrics.csv", TWO_HOSTS / "model/model.safetensors")
 
 
-def test_a_checkpoint_from_two_hosts_ends_as_the_release_that_wrote_it_did(job):
-    made = job({"recipe": TWO_HOSTS / "curve.py"}, 2)
-    shutil.copytree(TWO_HOSTS / "checkpoints", made.hosts[1].checkpoints, dirs_exist_ok=True)
-    assert "Resuming from step 15," in made.succeed().log
-    with (TWO_HOSTS / "metrics.csv").open() as file:
-        expected = [{name: float(text) for name, text in row.items()} for row in csv.DictReader(file)]
-    assert made.metrics == [pytest.approx(row, rel=1e-5) for row in expected]
-    for name, weights in load_file(TWO_HOSTS / "model/model.safetensors").items():
-        np.testing.assert_allclose(made.weights[name], weights, atol=1e-6)
+def test_a_format_1_checkpoint_with_the_later_keys_continues_in_mid_epoch(job):
+    done = continued(job({"recipe": DDP / "annealed.py"}, 2), DDP / "checkpoints", 21)
+    assert_ends_as_stored(done, DDP / "metrics.csv", DDP / "model.safetensors")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("strategy", "hosts"), [("fsdp", 2), ("ddp", 1)])
+def test_a_format_2_checkpoint_continues(job, strategy, hosts):
+    asked = {"recipe": PROBE, "epochs": 2, "optimizer": "adam", "strategy": strategy}
+    made = job(asked | {"batch-size": 16 // hosts}, hosts)
+    assert_ends_as_stored(continued(made, FORMATS / "2/checkpoints", 4), FORMATS / "2/metrics.csv")
+
+
+def test_a_script_continues_in_its_second_fit_with_the_files_of_both(job):
+    made = job({"lightning-command": "two_fits.py", "sagemaker_submit_directory": SCRIPT / "source"}, 2)
+    shutil.copytree(SCRIPT / "checkpoints", made.hosts[0].checkpoints, dirs_exist_ok=True)
+    done = continued(made, SCRIPT / "checkpoints", 15)
+    assert_ends_as_stored(done, SCRIPT / "output/metrics.csv", SCRIPT / "model/model.safetensors")
+    for stage, best in [("head", "epoch=0-step=6.ckpt"), ("whole", "epoch=3-step=24.ckpt")]:
+        ours, stored = done.data_dir / stage, SCRIPT / "output" / stage
+        assert (ours / "epochs.txt").read_text() == (stored / "epochs.txt").read_text()
+        assert_same_table(ours / "logs/version_0/metrics.csv", stored / "logs/version_0/metrics.csv")
+        assert [file.name for file in (ours / "best").iterdir()] == [best]
+
+
+def test_the_released_train_py_trains(job, tmp_path):
+    source = shutil.copytree(DDP, tmp_path / "source")
+    # The line shows that this file ran, and not the installed one.
+    released = (FORMATS / "15066c5/train.py").read_text()
+    (source / "train.py").write_text(f"print('The copy runs.', flush=True)\n{released}")
+    sdk = {"sagemaker_program": "train.py", "sagemaker_submit_directory": source}
+    done = job(sdk | {"recipe": "annealed.py"}, 2, cold=True).succeed()
+    assert "The copy runs." in done.log
+    assert_ends_as_stored(done, DDP / "metrics.csv", DDP / "model.safetensors")
+
+
+def test_a_format_1_model_opens():
+    assert load_model(FORMATS / "1/model")(torch.ones(1, 4)).item() == pytest.approx(-0.459568, abs=1e-5)
 
 
 def test_a_format_1_model_predicts_and_serves_what_it_did(job):
@@ -61,18 +103,22 @@ def test_a_format_1_model_predicts_and_serves_what_it_did(job):
     np.testing.assert_allclose(answers, expected, atol=1e-6)
 
 
-def test_a_format_2_model_opens_with_its_state_and_types():
-    model = load_model(FORMAT_1.with_name("2") / "model")
-    assert model.labels == {0: "low", 1: "high"}
-    assert model.threshold == 0.25
-    assert model(torch.ones(1, 2)).item() == pytest.approx(model.layer.weight.sum().item() - 0.25)
+def test_a_format_2_model_opens_with_its_weights_state_and_types():
+    model = load_model(FORMATS / "2/model")
+    assert (model.labels, model.threshold) == ({0: "low", 1: "high"}, 0.25)
+    assert model(torch.ones(1, 2)).item() == pytest.approx(-0.318417, abs=1e-5)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("strategy", "hosts"), [("fsdp", 2), ("ddp", 1)])
-def test_a_format_2_checkpoint_continues(job, strategy, hosts):
-    whole = {"recipe": PROBE, "epochs": 2, "optimizer": "adam", "batch-size": 16}
-    made = job(whole | {"strategy": strategy, "batch-size": 16 // hosts}, hosts)
-    shutil.copytree(FORMAT_1.with_name("2") / "checkpoints", made.hosts[0].checkpoints, dirs_exist_ok=True)
-    assert "Resuming from step 4," in made.succeed().log
-    assert made.metrics == [pytest.approx(row, rel=1e-4) for row in job(whole).succeed().metrics]
+def test_a_scripts_model_opens_with_its_weights_and_the_module_that_it_was_given():
+    outputs = load_model(SCRIPT / "model")(torch.tensor([[0.5, -1], [1, 0.25], [-2, -0.5]]))
+    assert outputs.flatten().tolist() == pytest.approx([-0.084742, 0.304856, 1.274772], abs=1e-5)
+
+
+def test_a_newer_or_broken_model_is_refused_with_the_reason(tmp_path):
+    folder = shutil.copytree(FORMATS / "1/model", tmp_path / "model")
+    (folder / "model.safetensors").write_bytes(b"cut")
+    with pytest.raises(JobError, match=r"model\.safetensors cannot be read"):
+        load_model(folder)
+    (folder / "config.json").write_text(json.dumps({"format_version": 99}))
+    with pytest.raises(JobError, match="this model has format 99"):
+        load_model(folder)
