@@ -6,7 +6,7 @@ from pathlib import Path
 from sagemaker.estimator import Estimator
 
 from lightning_byoc.client.local_mode import local_session
-from lightning_byoc.launch.flags import SAMPLE_DIGITS, add_output_dir, hyperparameter_flags
+from lightning_byoc.sagemaker.flags import SAMPLE_DIGITS, add_output_dir, hyperparameter_flags
 
 # Local mode wants a role, and never uses it.
 ROLE = "arn:aws:iam::000000000000:role/local"

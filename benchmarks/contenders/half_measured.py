@@ -6,7 +6,7 @@ import psutil
 from lightning import Callback
 
 from lightning_byoc.recipes import autoencoder
-from lightning_byoc.stopwatch import Part, Stopwatch
+from lightning_byoc.runtime.stopwatch import Part, Stopwatch
 
 DEFAULTS = autoencoder.DEFAULTS
 _MEASURING = {name: getattr(Stopwatch, name) for name in ("switch", "waited", "count_samples")}

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from lightning_byoc.heartbeat import Heartbeat
+from lightning_byoc.runtime.heartbeat import Heartbeat
 from lightning_byoc.sagemaker.job import Job
 from lightning_byoc.sagemaker.settings import Settings
 

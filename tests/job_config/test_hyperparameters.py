@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightning_byoc.frontends.recipe import resolve_recipe
-from lightning_byoc.launch.flags import hyperparameter_flags
 from lightning_byoc.sagemaker.cluster import Cluster
 from lightning_byoc.sagemaker.failure import JobError
+from lightning_byoc.sagemaker.flags import hyperparameter_flags
 from lightning_byoc.sagemaker.job import Channel, Job
 from lightning_byoc.sagemaker.log_lines import captured, metric_line
 from lightning_byoc.sagemaker.values import by_canonical_name, convert

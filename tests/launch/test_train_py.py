@@ -107,7 +107,7 @@ EXTENSIONS = ["fsdp", "pipeline", "tensor_parallel", "data_hosts"]
 @pytest.mark.parametrize("deleted", EXTENSIONS)
 def test_each_extension_can_be_deleted_alone(tmp_path, deleted):
     program = (
-        "import json, lightning_byoc.extension as it;"
+        "import json, lightning_byoc.runtime.extension as it;"
         "print(json.dumps([type(found).__module__.split('.')[-1] for found in it.installed()]))"
     )
     left = run(

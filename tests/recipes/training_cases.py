@@ -247,7 +247,7 @@ class TurnsSlow(probe.Model):
 
 class ShowsProgress(probe.Model):
     def setup(self, stage):
-        from lightning_byoc.inference import progress
+        from lightning_byoc.frontends.scoring import progress
         from lightning_byoc.training import reporter
 
         progress.PROGRESS_SECONDS = reporter.PROGRESS_SECONDS = 0

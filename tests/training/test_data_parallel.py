@@ -8,8 +8,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lightning_byoc.data.seeds import drop_spare_normal, seed_all, seeded
 from lightning_byoc.data.shard_plan import ShardPlan
+from lightning_byoc.runtime.seeds import drop_spare_normal, seed_all, seeded
 from support import PROBE
 from support.jobs import assert_close, assert_same_result, case, fault, listing
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from lightning_byoc.data.seeds import seeded
+from lightning_byoc.runtime.seeds import seeded
 from support import PROBE, SAMPLE
 from support.jobs import assert_close, fault
 

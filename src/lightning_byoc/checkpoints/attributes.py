@@ -23,9 +23,9 @@ from torchmetrics import Metric
 from lightning_byoc import internals
 from lightning_byoc.checkpoints.serialization import Unsaveable, from_plain, to_plain
 from lightning_byoc.checkpoints.staging import copy_to_cpu
-from lightning_byoc.checksums import checksum
-from lightning_byoc.distributed import DistContext
-from lightning_byoc.protocols import StateDict
+from lightning_byoc.runtime.checksums import checksum
+from lightning_byoc.runtime.distributed import DistContext
+from lightning_byoc.runtime.protocols import StateDict
 
 # The frameworks keep these for themselves. `training` and the hyperparameters are the user's to change.
 _FRAMEWORKS_OWN = {*vars(LightningModule()), *vars(LightningDataModule())} - {"training"} | {

@@ -11,9 +11,9 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning_byoc import internals
 from lightning_byoc.checkpoints.model_state import capture_model_state
 from lightning_byoc.checkpoints.reparametrization import computed_weights, folded
-from lightning_byoc.checksums import checksum
-from lightning_byoc.distributed import DistContext
-from lightning_byoc.protocols import JobStrategy, StateDict
+from lightning_byoc.runtime.checksums import checksum
+from lightning_byoc.runtime.distributed import DistContext
+from lightning_byoc.runtime.protocols import JobStrategy, StateDict
 from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.sagemaker.settings import Settings
 

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from lightning_byoc.checksums import checksum
-from lightning_byoc.distributed import DistContext
-from lightning_byoc.protocols import StateDict
+from lightning_byoc.runtime.checksums import checksum
+from lightning_byoc.runtime.distributed import DistContext
+from lightning_byoc.runtime.protocols import StateDict
 from lightning_byoc.sagemaker.failure import NON_FINITE_ADVICE, JobError
 
 # A section of a checkpoint, and perhaps one key within it.

@@ -21,12 +21,12 @@ from torch.utils.data import Dataset
 from lightning_byoc import internals
 from lightning_byoc.checkpoints.serialization import Unsaveable, from_plain, to_plain
 from lightning_byoc.checkpoints.staging import copy_to_cpu
-from lightning_byoc.checksums import checksum
 from lightning_byoc.data.loaders import Loader
 from lightning_byoc.data.stream_loader import StreamLoader, is_stateful
-from lightning_byoc.distributed import DistContext
-from lightning_byoc.inspection import attributes_set_by
-from lightning_byoc.protocols import StateDict
+from lightning_byoc.runtime.checksums import checksum
+from lightning_byoc.runtime.distributed import DistContext
+from lightning_byoc.runtime.inspection import attributes_set_by
+from lightning_byoc.runtime.protocols import StateDict
 
 _LOADING = frozenset(
     {"__getitem__", "__getitems__", "__iter__", "__next__", "__len__", "__call__", "forward"}

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from lightning_byoc.distributed import DistContext
+from lightning_byoc.runtime.distributed import DistContext
 
 _CHUNK_BYTES = 8 * 2**20
 

@@ -13,7 +13,7 @@ from lightning_byoc.checkpoints.file_names import checkpoint_of, checkpoints_in,
 from lightning_byoc.checkpoints.host_files import HostFiles
 from lightning_byoc.checkpoints.serialization import OWN_KEY, from_plain
 from lightning_byoc.checkpoints.shards import with_stored_tensors
-from lightning_byoc.distributed import DistContext
+from lightning_byoc.runtime.distributed import DistContext
 from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.sagemaker.job import Job
 

@@ -11,12 +11,12 @@ from lightning.pytorch.callbacks import Timer
 from lightning_byoc.checkpoints.latest import LoadedCheckpoint, find_latest
 from lightning_byoc.checkpoints.resume_state import ResumeState
 from lightning_byoc.checkpoints.writer import CheckpointWriter
-from lightning_byoc.distributed import DistContext
-from lightning_byoc.heartbeat import STOP_SECONDS
 from lightning_byoc.internals import callbacks_of, patch_method
-from lightning_byoc.protocols import JobStrategy
+from lightning_byoc.runtime.distributed import DistContext
+from lightning_byoc.runtime.heartbeat import STOP_SECONDS
+from lightning_byoc.runtime.protocols import JobStrategy
+from lightning_byoc.runtime.stopwatch import Part
 from lightning_byoc.sagemaker.log_lines import resuming_line
-from lightning_byoc.stopwatch import Part
 from lightning_byoc.worker import Worker
 
 # With no cadence given: this often, or less often if saving would take over 2% of the time.

@@ -11,7 +11,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning_byoc import internals
 from lightning_byoc.checkpoints.serialization import Unsaveable, from_plain, to_plain
 from lightning_byoc.checkpoints.staging import copy_to_cpu
-from lightning_byoc.protocols import StateDict
+from lightning_byoc.runtime.protocols import StateDict
 from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.sagemaker.model_folder import STATE
 

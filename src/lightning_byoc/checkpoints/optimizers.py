@@ -10,8 +10,8 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from lightning_byoc import internals
 from lightning_byoc.checkpoints.serialization import without_functions
-from lightning_byoc.checksums import checksum
-from lightning_byoc.protocols import StateDict
+from lightning_byoc.runtime.checksums import checksum
+from lightning_byoc.runtime.protocols import StateDict
 from lightning_byoc.sagemaker.failure import JobError
 
 # For each optimizer, the names of the parameters in each of its groups.

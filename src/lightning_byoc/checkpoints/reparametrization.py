@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize, prune
 
-from lightning_byoc.protocols import StateDict
+from lightning_byoc.runtime.protocols import StateDict
 
 
 def computed_weights(model: nn.Module) -> dict[str, tuple[Any, str]]:

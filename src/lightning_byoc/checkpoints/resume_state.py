@@ -26,9 +26,9 @@ from lightning_byoc.checkpoints.serialization import (
 )
 from lightning_byoc.checkpoints.staging import StagingBuffer, copy_to_cpu
 from lightning_byoc.data.job_loaders import JobLoaders
-from lightning_byoc.data.seeds import derive_seed, random_state, seed_all, seeded, set_random_state
-from lightning_byoc.distributed import DistContext
-from lightning_byoc.protocols import JobStrategy, LocalFiles, RankStateful, StateDict, Stateful
+from lightning_byoc.runtime.distributed import DistContext
+from lightning_byoc.runtime.protocols import JobStrategy, LocalFiles, RankStateful, StateDict, Stateful
+from lightning_byoc.runtime.seeds import derive_seed, random_state, seed_all, seeded, set_random_state
 from lightning_byoc.sagemaker.failure import JobError
 
 # The sections that cannot differ between ranks.

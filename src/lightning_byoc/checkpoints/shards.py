@@ -28,8 +28,8 @@ from lightning_byoc.checkpoints.file_names import shard_name
 from lightning_byoc.checkpoints.host_files import HostFiles
 from lightning_byoc.checkpoints.serialization import OWN_KEY, raw_bytes
 from lightning_byoc.checkpoints.staging import copy_to_cpu
-from lightning_byoc.distributed import DistContext
-from lightning_byoc.protocols import StateDict
+from lightning_byoc.runtime.distributed import DistContext
+from lightning_byoc.runtime.protocols import StateDict
 
 Key = TypeVar("Key")
 # A smaller tensor that rank 0 holds stays in the `.ckpt` file, which every host reads anyway.

@@ -25,9 +25,9 @@ from lightning_byoc.checkpoints.file_names import (
 from lightning_byoc.checkpoints.serialization import tensor_bytes
 from lightning_byoc.checkpoints.shards import write_shard
 from lightning_byoc.checkpoints.staging import StagingBuffer
-from lightning_byoc.checkpoints.sync import IGNORED, UPLOADED, UPLOADING, marker, remove_with_markers
-from lightning_byoc.distributed import DistContext
+from lightning_byoc.runtime.distributed import DistContext
 from lightning_byoc.sagemaker.failure import JobError
+from lightning_byoc.sagemaker.sync import IGNORED, UPLOADED, UPLOADING, marker, remove_with_markers
 
 KEEP = 3
 # Training waits for a smaller checkpoint, which takes milliseconds. A larger one is written behind it.

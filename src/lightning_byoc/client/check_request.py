@@ -51,7 +51,7 @@ def check(request: Request, more: Mapping[str, str] | None = None) -> None:
         return
     # Importing Lightning takes seconds, which the checks above need not wait for.
     if job.command:
-        from lightning_byoc.script.hyperparameters import script_settings
+        from lightning_byoc.frontends.script.hyperparameters import script_settings
 
         script_settings(job)
         return

@@ -11,9 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from lightning_byoc.checkpoints.sync import IGNORED, UPLOADED, UPLOADING, marker
 from lightning_byoc.client.simulated_host import SimulatedHost
 from lightning_byoc.sagemaker.archives import files_under
+from lightning_byoc.sagemaker.sync import IGNORED, UPLOADED, UPLOADING, marker
 
 _SYNC_SECONDS = 0.1
 # A file's size and time of change.

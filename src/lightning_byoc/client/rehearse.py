@@ -9,9 +9,9 @@ from pathlib import Path
 from lightning_byoc.client.faults import FAULT_HELP, Fault
 from lightning_byoc.client.request import local_request, request_parser
 from lightning_byoc.client.simulated_job import Interrupts, Rehearsal, Result
-from lightning_byoc.launch.flags import add_output_dir
 from lightning_byoc.report.diagnosis import diagnose
 from lightning_byoc.report.page import REPORT, records_in
+from lightning_byoc.sagemaker.flags import add_output_dir
 from lightning_byoc.sagemaker.log_lines import printed_value
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lightning_byoc.client.source_files import source_files
-from lightning_byoc.launch import flags
+from lightning_byoc.sagemaker import flags
 from lightning_byoc.sagemaker.archives import pack
 from lightning_byoc.sagemaker.cluster import Group
 from lightning_byoc.sagemaker.command import COMMAND_KEY, Command

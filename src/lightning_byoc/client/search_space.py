@@ -11,9 +11,9 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 
 from lightning_byoc.client.check_request import check
 from lightning_byoc.client.request import Request
-from lightning_byoc.launch.flags import positive
 from lightning_byoc.sagemaker.command import COMMAND_KEY
 from lightning_byoc.sagemaker.failure import JobError
+from lightning_byoc.sagemaker.flags import positive
 from lightning_byoc.sagemaker.log_lines import OBJECTIVE, metric_definitions
 from lightning_byoc.sagemaker.values import canonical
 

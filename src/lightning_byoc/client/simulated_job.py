@@ -15,9 +15,9 @@ from lightning_byoc.client.janitor import swept_folder
 from lightning_byoc.client.request import Request
 from lightning_byoc.client.results import collect_results
 from lightning_byoc.client.simulated_host import SimulatedHost
-from lightning_byoc.launch.flags import unique_name
 from lightning_byoc.sagemaker.archives import files_under
 from lightning_byoc.sagemaker.failure import JobError
+from lightning_byoc.sagemaker.flags import unique_name
 from lightning_byoc.sagemaker.log_lines import captured, names_in, recovered_step, resumed_step
 
 # What SageMaker allows between SIGTERM and SIGKILL.

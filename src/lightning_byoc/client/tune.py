@@ -19,9 +19,9 @@ from lightning_byoc.client.request import Request, local_request, request_parser
 from lightning_byoc.client.search_report import describe, report, trial_folder
 from lightning_byoc.client.search_space import Objective, add_search_flags, read_space
 from lightning_byoc.client.simulated_job import Interrupts, Rehearsal, Result
-from lightning_byoc.launch.flags import add_output_dir
 from lightning_byoc.sagemaker.cluster import usable_cores
 from lightning_byoc.sagemaker.failure import JobError
+from lightning_byoc.sagemaker.flags import add_output_dir
 from lightning_byoc.sagemaker.log_lines import OBJECTIVE
 from lightning_byoc.sagemaker.secret_values import masked_hyperparameters
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
-from lightning_byoc.data.seeds import seeded
+from lightning_byoc.runtime.seeds import seeded
 
 # A batch, with the two numbers of its BatchWeight.
 Loaded = tuple[Any, int, int]

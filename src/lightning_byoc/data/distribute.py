@@ -11,7 +11,7 @@ from lightning_byoc.data.sampler import EpochSampler, RankSampler
 from lightning_byoc.data.shard_plan import ShardPlan
 from lightning_byoc.data.sharding import is_sharded
 from lightning_byoc.data.stream_loader import StreamLoader, is_stateful
-from lightning_byoc.distributed import DistContext
+from lightning_byoc.runtime.distributed import DistContext
 from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.worker import Worker
 

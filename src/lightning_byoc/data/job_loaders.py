@@ -7,15 +7,16 @@ from typing import Any
 from lightning import Trainer
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 
-from lightning_byoc import extension, internals
+from lightning_byoc import internals
 from lightning_byoc.data.batches import BatchWeight
 from lightning_byoc.data.distribute import distribute
 from lightning_byoc.data.loaders import IndexedLoader, Loader
 from lightning_byoc.data.moved_folder import with_moved_folder
-from lightning_byoc.data.seeds import derive_seed, seeded
 from lightning_byoc.data.view import users_own
-from lightning_byoc.distributed import DistContext
-from lightning_byoc.protocols import StateDict
+from lightning_byoc.runtime import extension
+from lightning_byoc.runtime.distributed import DistContext
+from lightning_byoc.runtime.protocols import StateDict
+from lightning_byoc.runtime.seeds import derive_seed, seeded
 from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.worker import Worker
 

@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DataLoader, default_collate
 
-from lightning_byoc.checksums import bit_sum
 from lightning_byoc.data.batches import Batches, BatchRequest, BatchRequests, BatchWeight, Loaded, loader_like
 from lightning_byoc.data.sampler import EpochSampler
-from lightning_byoc.data.seeds import derive_seed, drop_spare_normal
 from lightning_byoc.data.shard_plan import ShardPlan
-from lightning_byoc.distributed import DistContext
-from lightning_byoc.stopwatch import Part
+from lightning_byoc.runtime.checksums import bit_sum
+from lightning_byoc.runtime.distributed import DistContext
+from lightning_byoc.runtime.seeds import derive_seed, drop_spare_normal
+from lightning_byoc.runtime.stopwatch import Part
 
 
 class Loader:

@@ -8,7 +8,7 @@ import torch
 from lightning.fabric.utilities.data import sized_len
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 
-from lightning_byoc.data.seeds import derive_seed, seeded
+from lightning_byoc.runtime.seeds import derive_seed, seeded
 
 
 class EpochSampler:

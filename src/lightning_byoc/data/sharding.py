@@ -7,9 +7,9 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from lightning_byoc.checksums import checksum
-from lightning_byoc.data.seeds import seeded
-from lightning_byoc.distributed import DistContext
+from lightning_byoc.runtime.checksums import checksum
+from lightning_byoc.runtime.distributed import DistContext
+from lightning_byoc.runtime.seeds import seeded
 from lightning_byoc.sagemaker.job import SOURCE_CHANNEL
 from lightning_byoc.worker import Worker
 

@@ -14,8 +14,8 @@ from torch.utils.data import DataLoader
 from lightning_byoc import internals
 from lightning_byoc.data.batches import BatchWeight
 from lightning_byoc.data.loaders import Loader
-from lightning_byoc.data.seeds import derive_seed, seeded
-from lightning_byoc.distributed import DistContext
+from lightning_byoc.runtime.distributed import DistContext
+from lightning_byoc.runtime.seeds import derive_seed, seeded
 from lightning_byoc.sagemaker.failure import JobError
 
 

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from lightning_byoc.extension import Extension
+from lightning_byoc.runtime.extension import Extension
 
 EXTENSIONS: list[Extension] = []
 

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 from lightning_byoc.extensions._model_parallel import ModelParallelBase, has_weights, placeholder
-from lightning_byoc.protocols import StateDict
+from lightning_byoc.runtime.protocols import StateDict
 
 
 class DTensorStrategy(ModelParallelBase):

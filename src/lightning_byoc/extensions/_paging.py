@@ -19,8 +19,8 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
 from torch.overrides import TorchFunctionMode
 
-from lightning_byoc.checksums import bit_sum
-from lightning_byoc.distributed import DistContext
+from lightning_byoc.runtime.checksums import bit_sum
+from lightning_byoc.runtime.distributed import DistContext
 from lightning_byoc.sagemaker.failure import JobError
 
 _SMALLEST_BYTES, _RESIDENT_BYTES = 2**16, 2**25

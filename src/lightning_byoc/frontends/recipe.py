@@ -10,15 +10,15 @@ from typing import Any
 
 from lightning import LightningDataModule, LightningModule, Trainer
 
-from lightning_byoc import extension
 from lightning_byoc.checkpoints.fingerprint import Fingerprint
 from lightning_byoc.checkpoints.model_state import read_exported_state
-from lightning_byoc.data.seeds import seed_all
 from lightning_byoc.frontends.old_names import alias_old_names
-from lightning_byoc.frontends.recipe_module import find_classes, import_recipe, source_files
-from lightning_byoc.frontends.script_code import ScriptCode
-from lightning_byoc.frontends.signatures import Parameter, parameters_of
 from lightning_byoc.frontends.validate import check_recipe, defines
+from lightning_byoc.inference.recipe_module import find_classes, import_recipe, source_files
+from lightning_byoc.inference.script_code import ScriptCode
+from lightning_byoc.inference.signatures import Parameter, parameters_of
+from lightning_byoc.runtime import extension
+from lightning_byoc.runtime.seeds import seed_all
 from lightning_byoc.sagemaker.changes import RESULT_SETTINGS
 from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.sagemaker.job import Job

@@ -18,11 +18,11 @@ from lightning_byoc.checkpoints.model_state import (
     restore_model_state,
 )
 from lightning_byoc.checkpoints.reparametrization import fit_to
-from lightning_byoc.frontends.recipe_module import import_recipe
-from lightning_byoc.frontends.script_code import ScriptCode
-from lightning_byoc.frontends.signatures import parameters_of
 from lightning_byoc.inference.no_mesh import configure_without_mesh
-from lightning_byoc.protocols import StateDict
+from lightning_byoc.inference.recipe_module import import_recipe
+from lightning_byoc.inference.script_code import ScriptCode
+from lightning_byoc.inference.signatures import parameters_of
+from lightning_byoc.runtime.protocols import StateDict
 from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.sagemaker.model_folder import WEIGHTS, open_model, read_model_config
 from lightning_byoc.sagemaker.secret_values import MASK

@@ -12,9 +12,9 @@ from pydantic_core import to_jsonable_python
 
 from lightning_byoc.checkpoints.model_state import is_saveable, write_exported_state
 from lightning_byoc.frontends.recipe import ResolvedRecipe
-from lightning_byoc.frontends.signatures import parameters_of
 from lightning_byoc.inference.no_mesh import mesh_config
-from lightning_byoc.protocols import StateDict
+from lightning_byoc.inference.signatures import parameters_of
+from lightning_byoc.runtime.protocols import StateDict
 from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.sagemaker.model_folder import FORMAT_VERSION, write_model_config
 from lightning_byoc.sagemaker.secret_values import masked

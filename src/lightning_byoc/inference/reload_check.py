@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from lightning import LightningModule
 
-from lightning_byoc.checksums import checksum
-from lightning_byoc.data.seeds import seeded
-from lightning_byoc.distributed import outside_a_job
+from lightning_byoc.runtime.checksums import checksum
+from lightning_byoc.runtime.distributed import outside_a_job
+from lightning_byoc.runtime.seeds import seeded
 
 _ADVICE = "Keep what it needs in a buffer, or save it in on_save_checkpoint."
 

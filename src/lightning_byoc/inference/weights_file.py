@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 
 from lightning_byoc.checkpoints.serialization import raw_bytes
-from lightning_byoc.protocols import StateDict
+from lightning_byoc.runtime.protocols import StateDict
 from lightning_byoc.sagemaker.model_folder import STATE, WEIGHTS
 
 

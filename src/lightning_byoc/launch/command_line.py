@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from lightning_byoc.launch import flags
+from lightning_byoc.sagemaker import flags
 from lightning_byoc.sagemaker.cluster import Cluster, find_root
 from lightning_byoc.sagemaker.groups import assign_roles
 from lightning_byoc.sagemaker.job import Channel, Job, read_job

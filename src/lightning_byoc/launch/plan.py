@@ -9,7 +9,6 @@ from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from lightning_byoc import extension
 from lightning_byoc.launch import preflight
 from lightning_byoc.launch.environment import share_gpus
 from lightning_byoc.launch.script import LAUNCH_KEYS, find_script, own_values, run_script, toolkit_variables
@@ -21,6 +20,7 @@ from lightning_byoc.launch.working_folder import (
     remove_outputs,
     with_working_folder,
 )
+from lightning_byoc.runtime import extension
 from lightning_byoc.sagemaker.archives import own_files
 from lightning_byoc.sagemaker.distribution import distribution_notes, mpi_processes_per_host
 from lightning_byoc.sagemaker.failure import Failure, JobError
@@ -192,8 +192,8 @@ def _inspect(job: Job, is_script: bool) -> tuple[Settings, int]:
         return replace(launch_settings(job), stall_timeout=math.inf), torch.cuda.device_count()
 
     from lightning_byoc.frontends.recipe import resolve_recipe
+    from lightning_byoc.frontends.script.hyperparameters import script_settings
     from lightning_byoc.frontends.validate import unused_trainer_warning
-    from lightning_byoc.script.hyperparameters import script_settings
 
     if job.command and Settings.read(job.hyperparameters).task == "fit":
         return script_settings(job), torch.cuda.device_count()
@@ -204,7 +204,7 @@ def _inspect(job: Job, is_script: bool) -> tuple[Settings, int]:
 
 
 def _run_command(gpus: int, worker: Worker) -> bool:
-    from lightning_byoc.script.run import run_command
+    from lightning_byoc.frontends.script.run import run_command
 
     # A script that was written for SageMaker reads its folders from these.
     os.environ.update(toolkit_variables(worker.job, own_values(worker.job), [], gpus))
@@ -212,12 +212,12 @@ def _run_command(gpus: int, worker: Worker) -> bool:
 
 
 def _evaluate(worker: Worker) -> bool:
-    from lightning_byoc.inference.evaluate import evaluate
+    from lightning_byoc.frontends.scoring.evaluate import evaluate
 
     return evaluate(worker)
 
 
 def _predict(worker: Worker) -> bool:
-    from lightning_byoc.inference.predict import predict
+    from lightning_byoc.frontends.scoring.predict import predict
 
     return predict(worker)

@@ -6,12 +6,12 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from lightning_byoc import extension
-from lightning_byoc.checkpoints.sync import IGNORED
+from lightning_byoc.runtime import extension
 from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.sagemaker.job import Job
 from lightning_byoc.sagemaker.scoring import MODEL_CHANNEL, SCORING_TASKS, scored_channel
 from lightning_byoc.sagemaker.settings import Settings
+from lightning_byoc.sagemaker.sync import IGNORED
 from lightning_byoc.worker import Work
 
 

@@ -6,9 +6,6 @@ import gc
 gc.disable()
 import torch.utils.tensorboard  # noqa: E402, F401
 
-import lightning_byoc.inference.export  # noqa: E402
-import lightning_byoc.script.run  # noqa: E402, F401
-
 # Frozen objects are never walked again, so their pages stay shared between the workers.
 gc.freeze()
 gc.enable()

@@ -14,12 +14,12 @@ from typing import Any
 
 from lightning_byoc.launch.source import entry_point_is_train_py
 from lightning_byoc.launch.worker_process import SITE_VARIABLE, ending
+from lightning_byoc.runtime.stopwatch import Part
 from lightning_byoc.sagemaker.cluster import read_config, usable_cores
 from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.sagemaker.groups import facts_of
 from lightning_byoc.sagemaker.job import Job, failure_file
 from lightning_byoc.sagemaker.values import canonical, unquote
-from lightning_byoc.stopwatch import Part
 from lightning_byoc.worker import Worker
 
 # The launcher acts on these, and the script never sees them.

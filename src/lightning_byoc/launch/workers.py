@@ -6,15 +6,15 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from lightning_byoc.heartbeat import STOP_SECONDS, Heartbeat
 from lightning_byoc.launch.coordinator import JobState, Outcome, blame_order
 from lightning_byoc.launch.environment import own_cores
 from lightning_byoc.launch.plan import Plan
 from lightning_byoc.launch.worker_process import Returned, WorkerProcess
 from lightning_byoc.report.recorder import Recorder
+from lightning_byoc.runtime.heartbeat import STOP_SECONDS, Heartbeat
+from lightning_byoc.runtime.stopwatch import Part
 from lightning_byoc.sagemaker.failure import Failure
 from lightning_byoc.sagemaker.log_lines import restart_line, say
-from lightning_byoc.stopwatch import Part
 from lightning_byoc.worker import Work, Worker
 
 # Workers that have not trained yet have nothing to save, so a long download is cut short.

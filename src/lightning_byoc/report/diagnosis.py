@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from lightning_byoc.report.record import TITLES, RunRecord
-from lightning_byoc.stopwatch import Part
+from lightning_byoc.runtime.stopwatch import Part
 
 
 class _Waste(NamedTuple):

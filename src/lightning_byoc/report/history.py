@@ -6,8 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 from threading import Thread
 
-from lightning_byoc.checkpoints.sync import IGNORED, marker, remove_with_markers
 from lightning_byoc.report.record import ATTEMPTS, Attempts, Restart
+from lightning_byoc.sagemaker.sync import IGNORED, marker, remove_with_markers
 
 _SAVE_SECONDS, _SAVE_SECONDS_IN_REHEARSAL = 10, 0.25
 

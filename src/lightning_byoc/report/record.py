@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from pydantic import TypeAdapter
 
-from lightning_byoc.stopwatch import Part
+from lightning_byoc.runtime.stopwatch import Part
 
 TITLES = {
     Part.START_UP: "Start-up",

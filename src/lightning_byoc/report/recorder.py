@@ -12,15 +12,15 @@ from typing import Any
 
 import psutil
 
-from lightning_byoc.heartbeat import Heartbeat
 from lightning_byoc.report.diagnosis import diagnose
 from lightning_byoc.report.history import History
 from lightning_byoc.report.page import BESIDE_OWN, REPORT, records_in, render
 from lightning_byoc.report.record import TITLES, TRAINING_PARTS, HostUsage, Restart, RunRecord
+from lightning_byoc.runtime.heartbeat import Heartbeat
+from lightning_byoc.runtime.stopwatch import Part, Stopwatch
 from lightning_byoc.sagemaker.cluster import Cluster
 from lightning_byoc.sagemaker.job import Job
 from lightning_byoc.sagemaker.secret_values import masked_hyperparameters, without_secrets
-from lightning_byoc.stopwatch import Part, Stopwatch
 
 # Reading the memory of large processes takes milliseconds, and a change of usage is sent to another host.
 _SAMPLE_SECONDS = 5

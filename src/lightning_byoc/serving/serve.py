@@ -13,9 +13,9 @@ from pathlib import Path
 import uvicorn
 from PIL import Image
 
-from lightning_byoc.launch.flags import hyperparameter_flags, positive
 from lightning_byoc.sagemaker.cluster import find_root
 from lightning_byoc.sagemaker.failure import JobError
+from lightning_byoc.sagemaker.flags import hyperparameter_flags, positive
 from lightning_byoc.sagemaker.values import by_canonical_name
 
 # SageMaker kills an endpoint's container 30 s after SIGTERM.

@@ -4,11 +4,12 @@ from lightning import Trainer
 from lightning.pytorch.callbacks import EarlyStopping
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
-from lightning_byoc import extension, internals
+from lightning_byoc import internals
 from lightning_byoc.checkpoints.fingerprint import Fingerprint
 from lightning_byoc.data.job_loaders import JobLoaders
 from lightning_byoc.data.view import view_of
-from lightning_byoc.distributed import DistContext
+from lightning_byoc.runtime import extension
+from lightning_byoc.runtime.distributed import DistContext
 from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.training.metrics import MetricAggregator
 from lightning_byoc.training.run import Run

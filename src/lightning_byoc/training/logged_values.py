@@ -8,7 +8,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_byoc import internals
-from lightning_byoc.protocols import StateDict
+from lightning_byoc.runtime.protocols import StateDict
 from lightning_byoc.training.running_metrics import RunningMetrics
 
 

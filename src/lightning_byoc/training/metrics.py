@@ -14,8 +14,8 @@ from torchmetrics import Metric
 
 from lightning_byoc import internals
 from lightning_byoc.data.job_loaders import JobLoaders
-from lightning_byoc.distributed import DistContext
-from lightning_byoc.protocols import StateDict
+from lightning_byoc.runtime.distributed import DistContext
+from lightning_byoc.runtime.protocols import StateDict
 from lightning_byoc.sagemaker.failure import NON_FINITE_ADVICE, JobError
 from lightning_byoc.training.logged_values import LoggedValues, LogOptions
 from lightning_byoc.training.running_metrics import RunningMetrics

@@ -8,7 +8,7 @@ import torch
 from threadpoolctl import threadpool_limits
 
 from lightning_byoc import internals
-from lightning_byoc.distributed import DistContext
+from lightning_byoc.runtime.distributed import DistContext
 from lightning_byoc.worker import Worker
 
 # Advice that does not apply here, because the container distributes the data and reduces the metrics.

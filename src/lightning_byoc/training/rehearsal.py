@@ -9,7 +9,7 @@ from typing import Any
 from lightning import Trainer
 from torch import Tensor
 
-from lightning_byoc.checksums import bit_sum, checksum
+from lightning_byoc.runtime.checksums import bit_sum, checksum
 from lightning_byoc.sagemaker.job import TRACE_VARIABLE, fault_step_file, step_file
 from lightning_byoc.worker import Worker
 

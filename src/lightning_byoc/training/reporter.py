@@ -14,8 +14,8 @@ from lightning.pytorch.loggers.logger import DummyLogger, Logger
 
 from lightning_byoc import internals
 from lightning_byoc.data.job_loaders import JobLoaders
-from lightning_byoc.distributed import DistContext
-from lightning_byoc.protocols import StateDict
+from lightning_byoc.runtime.distributed import DistContext
+from lightning_byoc.runtime.protocols import StateDict
 from lightning_byoc.sagemaker.log_lines import PROGRESS_SECONDS, metric_line, time_left_field
 from lightning_byoc.sagemaker.secret_values import masked_hyperparameters
 from lightning_byoc.training import metric_files, tracking

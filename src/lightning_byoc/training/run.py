@@ -15,10 +15,10 @@ from lightning_byoc.checkpoints.fingerprint import Fingerprint
 from lightning_byoc.checkpoints.manager import CheckpointManager, Stopped
 from lightning_byoc.checkpoints.resume_state import ResumeState
 from lightning_byoc.data.job_loaders import JobLoaders
-from lightning_byoc.distributed import DistContext
-from lightning_byoc.protocols import JobStrategy
+from lightning_byoc.runtime.distributed import DistContext
+from lightning_byoc.runtime.protocols import JobStrategy
+from lightning_byoc.runtime.stopwatch import Part
 from lightning_byoc.sagemaker.log_lines import recovered_line
-from lightning_byoc.stopwatch import Part
 from lightning_byoc.training.metrics import MetricAggregator
 from lightning_byoc.training.rehearsal import RehearsalProbe
 from lightning_byoc.training.reporter import MetricsReporter

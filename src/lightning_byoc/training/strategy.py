@@ -19,12 +19,12 @@ from lightning_byoc.checkpoints.reparametrization import fit_to
 from lightning_byoc.checkpoints.serialization import Unsaveable, from_plain, to_plain
 from lightning_byoc.checkpoints.staging import copy_to_cpu, weights_on_cpu
 from lightning_byoc.data.job_loaders import JobLoaders
-from lightning_byoc.data.seeds import derive_seed, seed_all
-from lightning_byoc.distributed import DistContext, broadcast_buffers
-from lightning_byoc.inspection import calls_all_gather, step_sets_attributes
-from lightning_byoc.protocols import StateDict
+from lightning_byoc.runtime.distributed import DistContext, broadcast_buffers
+from lightning_byoc.runtime.inspection import calls_all_gather, step_sets_attributes
+from lightning_byoc.runtime.protocols import StateDict
+from lightning_byoc.runtime.seeds import derive_seed, seed_all
+from lightning_byoc.runtime.stopwatch import Part
 from lightning_byoc.sagemaker.settings import Settings
-from lightning_byoc.stopwatch import Part
 from lightning_byoc.training.metrics import MetricAggregator
 
 

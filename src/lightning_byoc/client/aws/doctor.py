@@ -21,8 +21,8 @@ from lightning_byoc.client.aws.training_job import (
     s3_prefix,
 )
 from lightning_byoc.client.aws.upload import check_image
-from lightning_byoc.launch.flags import positive
 from lightning_byoc.sagemaker.failure import JobError
+from lightning_byoc.sagemaker.flags import positive
 
 
 class _NotChecked(Exception):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from lightning_byoc.client.aws.account import Account, aws_command, is_tuning_job, named_job_parser
 from lightning_byoc.client.aws.follow import ENDINGS, status_of
-from lightning_byoc.launch.flags import positive
+from lightning_byoc.sagemaker.flags import positive
 
 
 @aws_command

@@ -22,7 +22,7 @@ from lightning_byoc.client.aws.training_job import (
     with_changes,
 )
 from lightning_byoc.client.aws.upload import check_is_unused
-from lightning_byoc.launch import flags
+from lightning_byoc.sagemaker import flags
 from lightning_byoc.sagemaker.changes import may_change_on_resume
 from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.sagemaker.settings import Settings

@@ -16,7 +16,7 @@ from lightning_byoc.client.aws.account import Account, warn
 from lightning_byoc.client.aws.api_model import merge, request_shape, validate
 from lightning_byoc.client.aws.sdk_defaults import SdkDefaults, read_sdk_defaults
 from lightning_byoc.client.request import Request, read_request
-from lightning_byoc.launch import flags
+from lightning_byoc.sagemaker import flags
 from lightning_byoc.sagemaker.cluster import Group
 from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.sagemaker.job import SOURCE_CHANNEL

@@ -11,7 +11,7 @@ from botocore.exceptions import ClientError
 
 from lightning_byoc.client.aws.account import Account, error_code, if_permitted, is_denied, split_uri, warn
 from lightning_byoc.client.aws.training_job import ECR_IMAGE, TrainingJob, s3_sources
-from lightning_byoc.launch import flags
+from lightning_byoc.sagemaker import flags
 from lightning_byoc.sagemaker.archives import files_under
 from lightning_byoc.sagemaker.failure import JobError
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import PositiveInt
 
-from lightning_byoc.extension import Extension
+from lightning_byoc.runtime.extension import Extension
 from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.sagemaker.job import Job
 from lightning_byoc.sagemaker.scoring import SCORING_TASKS

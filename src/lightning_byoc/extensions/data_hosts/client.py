@@ -16,8 +16,8 @@ import zmq
 
 from lightning_byoc.data.batches import BatchRequest, Loaded
 from lightning_byoc.data.loaders import IndexedLoader, Loader
-from lightning_byoc.distributed import DistContext
 from lightning_byoc.extensions.data_hosts.codec import Codec
+from lightning_byoc.runtime.distributed import DistContext
 from lightning_byoc.sagemaker.failure import JobError
 
 # How many batches each data worker has on order, over all trainers. This bounds the memory on both sides.

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from lightning_byoc.extension import Extension
+from lightning_byoc.runtime.extension import Extension
 from lightning_byoc.sagemaker.settings import Settings
 
 if TYPE_CHECKING:

@@ -16,8 +16,8 @@ from lightning_byoc import internals
 from lightning_byoc.extensions._dtensors import DTensorStrategy
 from lightning_byoc.extensions._model_parallel import has_weights
 from lightning_byoc.extensions._paging import WeightPager
+from lightning_byoc.runtime.stopwatch import Part
 from lightning_byoc.sagemaker.failure import JobError
-from lightning_byoc.stopwatch import Part
 
 _LISTS = (nn.ModuleList, nn.ModuleDict)
 

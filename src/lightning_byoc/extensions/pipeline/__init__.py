@@ -3,8 +3,8 @@
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from lightning_byoc.extension import Extension
 from lightning_byoc.extensions.pipeline.options import PipelineOptions
+from lightning_byoc.runtime.extension import Extension
 from lightning_byoc.sagemaker.distribution import mp_parameters
 from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.sagemaker.job import Job

@@ -11,10 +11,10 @@ from lightning.pytorch.utilities.data import extract_batch_size
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
-from lightning_byoc.data.seeds import derive_seed, seeded
-from lightning_byoc.distributed import DistContext
 from lightning_byoc.extensions.pipeline.options import PipelineOptions
 from lightning_byoc.extensions.pipeline.stages import Stages, rows_of
+from lightning_byoc.runtime.distributed import DistContext
+from lightning_byoc.runtime.seeds import derive_seed, seeded
 from lightning_byoc.sagemaker.failure import JobError
 
 # Runs the recipe's training_step on a microbatch, whose logged values count for this many samples.

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import PositiveInt
 
-from lightning_byoc.extension import Extension
+from lightning_byoc.runtime.extension import Extension
 from lightning_byoc.sagemaker.settings import Settings, read_fields
 
 if TYPE_CHECKING:

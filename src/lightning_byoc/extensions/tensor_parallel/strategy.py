@@ -14,11 +14,11 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from lightning_byoc import internals
-from lightning_byoc.distributed import NO_TIMEOUT
 from lightning_byoc.extensions._dtensors import DTensorStrategy
 from lightning_byoc.extensions._model_parallel import has_weights
 from lightning_byoc.extensions._paging import WeightPager
 from lightning_byoc.extensions.tensor_parallel import MeshOptions
+from lightning_byoc.runtime.distributed import NO_TIMEOUT
 from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.sagemaker.settings import read_fields
 

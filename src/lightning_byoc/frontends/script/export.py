@@ -13,7 +13,8 @@ from lightning_byoc.checkpoints.consistency import check_finite
 from lightning_byoc.checkpoints.model_state import capture_model_state, restore_model_state
 from lightning_byoc.checkpoints.reparametrization import fit_to
 from lightning_byoc.checkpoints.staging import weights_on_cpu
-from lightning_byoc.frontends.construction import ConstructorLog, references_in
+from lightning_byoc.frontends.script.checkpoint_files import CheckpointFiles
+from lightning_byoc.inference.construction import ConstructorLog, references_in
 from lightning_byoc.inference.load import build_scripts_model
 from lightning_byoc.inference.model_files import write_description
 from lightning_byoc.inference.no_mesh import mesh_config
@@ -28,7 +29,6 @@ from lightning_byoc.sagemaker.model_folder import (
 )
 from lightning_byoc.sagemaker.private_files import is_secret
 from lightning_byoc.sagemaker.secret_values import masked_words
-from lightning_byoc.script.checkpoint_files import CheckpointFiles
 from lightning_byoc.training.run import Run
 
 # The code may read its settings from files of up to this size. Larger ones are data.

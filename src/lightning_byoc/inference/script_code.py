@@ -14,7 +14,7 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
-from lightning_byoc.frontends.construction import build, unknown_arguments
+from lightning_byoc.inference.construction import build, unknown_arguments
 from lightning_byoc.sagemaker.failure import JobError
 
 _DEFINITIONS = (ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)

@@ -9,12 +9,12 @@ from pathlib import Path
 from lightning import Trainer
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 
-from lightning_byoc.checkpoints.sync import IGNORED, marker
 from lightning_byoc.checkpoints.writer import KEEP
-from lightning_byoc.distributed import DistContext
-from lightning_byoc.protocols import StateDict
+from lightning_byoc.frontends.script.checkpoint_files import CheckpointFiles
+from lightning_byoc.runtime.distributed import DistContext
+from lightning_byoc.runtime.protocols import StateDict
 from lightning_byoc.sagemaker.archives import own_files
-from lightning_byoc.script.checkpoint_files import CheckpointFiles
+from lightning_byoc.sagemaker.sync import IGNORED, marker
 from lightning_byoc.worker import Worker
 
 # For all files together, except the checkpoints that the Trainer saves.

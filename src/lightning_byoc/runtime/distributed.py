@@ -14,10 +14,10 @@ import torch.distributed as dist
 from torch.distributed import HashStore, PrefixStore, Store, TCPStore  # type: ignore[attr-defined]
 from tqdm import tqdm
 
+from lightning_byoc.runtime.stopwatch import Part, Stopwatch
 from lightning_byoc.sagemaker.addresses import listen
 from lightning_byoc.sagemaker.cluster import Cluster
 from lightning_byoc.sagemaker.log_lines import harmless
-from lightning_byoc.stopwatch import Part, Stopwatch
 from lightning_byoc.worker import Worker
 
 T = TypeVar("T")

@@ -12,9 +12,9 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning_byoc import internals
 from lightning_byoc.checkpoints.model_state import is_saveable
 from lightning_byoc.data.moved_folder import with_moved_folder
-from lightning_byoc.distributed import DistContext
-from lightning_byoc.protocols import StateDict
-from lightning_byoc.stopwatch import Part
+from lightning_byoc.runtime.distributed import DistContext
+from lightning_byoc.runtime.protocols import StateDict
+from lightning_byoc.runtime.stopwatch import Part
 
 _CHUNK_BYTES = 64 * 2**20
 

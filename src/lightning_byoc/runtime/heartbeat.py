@@ -3,7 +3,7 @@
 import time
 from multiprocessing.sharedctypes import RawArray, RawValue
 
-from lightning_byoc.stopwatch import Stopwatch
+from lightning_byoc.runtime.stopwatch import Stopwatch
 
 # Downloads and `setup` show no progress, so they get at least this long.
 SETUP_SECONDS = 2 * 3600

@@ -17,12 +17,12 @@ from lightning.pytorch.strategies import (
 )
 
 from lightning_byoc import internals
-from lightning_byoc.distributed import DistContext
+from lightning_byoc.frontends.script.hyperparameters import trainer_overrides
 from lightning_byoc.frontends.trainer import choose_precision
+from lightning_byoc.runtime.distributed import DistContext
 from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.sagemaker.log_lines import harmless
 from lightning_byoc.sagemaker.settings import Settings
-from lightning_byoc.script.hyperparameters import trainer_overrides
 from lightning_byoc.worker import Worker
 
 _ONE_DEVICE = ("auto", "single_device")

@@ -8,10 +8,10 @@ from typing import Any
 
 from lightning import Trainer
 
-from lightning_byoc import extension
 from lightning_byoc.checkpoints.fingerprint import Fingerprint
 from lightning_byoc.frontends.recipe import container_values
-from lightning_byoc.frontends.signatures import parameters_of
+from lightning_byoc.inference.signatures import parameters_of
+from lightning_byoc.runtime import extension
 from lightning_byoc.sagemaker.changes import RESULT_SETTINGS
 from lightning_byoc.sagemaker.command import named_arguments
 from lightning_byoc.sagemaker.failure import JobError

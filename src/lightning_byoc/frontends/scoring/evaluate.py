@@ -4,9 +4,9 @@ from lightning import Trainer
 from lightning.pytorch.strategies import DDPStrategy
 
 from lightning_byoc.frontends.recipe import resolve_recipe
+from lightning_byoc.frontends.scoring.progress import ScoringProgress
 from lightning_byoc.frontends.trainer import progress_bar, trainer_options
 from lightning_byoc.inference.load import TrainedWeights
-from lightning_byoc.inference.progress import ScoringProgress
 from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.sagemaker.scoring import MODEL_CHANNEL
 from lightning_byoc.training.attach import attach

@@ -15,20 +15,21 @@ import torch
 from lightning import Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 
-from lightning_byoc import extension, internals
+from lightning_byoc import internals
 from lightning_byoc.checkpoints.fingerprint import Fingerprint
 from lightning_byoc.checkpoints.latest import fit_subfolder
 from lightning_byoc.checkpoints.manager import Stopped
-from lightning_byoc.checkpoints.sync import IGNORED, marker
-from lightning_byoc.data.seeds import derive_seed, seed_all
-from lightning_byoc.distributed import DistContext, outside_a_job
-from lightning_byoc.frontends.construction import ConstructorLog
+from lightning_byoc.frontends.script import trainer_arguments
+from lightning_byoc.frontends.script.checkpoint_files import CheckpointFiles
+from lightning_byoc.frontends.script.export import ScriptExport
+from lightning_byoc.frontends.script.guards import OWN_PROCESSES
+from lightning_byoc.frontends.script.kept_files import KeptFiles
+from lightning_byoc.inference.construction import ConstructorLog
+from lightning_byoc.runtime import extension
+from lightning_byoc.runtime.distributed import DistContext, outside_a_job
+from lightning_byoc.runtime.seeds import derive_seed, seed_all
 from lightning_byoc.sagemaker.failure import JobError
-from lightning_byoc.script import trainer_arguments
-from lightning_byoc.script.checkpoint_files import CheckpointFiles
-from lightning_byoc.script.export import ScriptExport
-from lightning_byoc.script.guards import OWN_PROCESSES
-from lightning_byoc.script.kept_files import KeptFiles
+from lightning_byoc.sagemaker.sync import IGNORED, marker
 from lightning_byoc.training.attach import attach
 from lightning_byoc.training.metric_files import Row
 from lightning_byoc.training.run import Run

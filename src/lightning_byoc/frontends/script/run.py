@@ -9,16 +9,16 @@ from functools import partial
 from pathlib import Path
 
 from lightning_byoc.checkpoints.manager import Stopped
-from lightning_byoc.data.seeds import seed_all
-from lightning_byoc.frontends.construction import ConstructorLog
 from lightning_byoc.frontends.old_names import alias_old_names
+from lightning_byoc.frontends.script.guards import NEVER_FITS, install_guards
+from lightning_byoc.frontends.script.hyperparameters import placeholder_values, script_fingerprint
+from lightning_byoc.frontends.script.trainers import ScriptTrainers
+from lightning_byoc.inference.construction import ConstructorLog
+from lightning_byoc.runtime.seeds import seed_all
 from lightning_byoc.sagemaker.archives import own_files
 from lightning_byoc.sagemaker.command import Command
 from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.sagemaker.job import Job
-from lightning_byoc.script.guards import NEVER_FITS, install_guards
-from lightning_byoc.script.hyperparameters import placeholder_values, script_fingerprint
-from lightning_byoc.script.trainers import ScriptTrainers
 from lightning_byoc.training.process import set_up_process
 from lightning_byoc.worker import Worker
 

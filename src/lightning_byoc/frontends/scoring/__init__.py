@@ -1,0 +1,1 @@
+"""The tasks `test` and `predict`, which score data with a trained model."""
