@@ -20,9 +20,9 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, Sampler
 from torchmetrics import Metric
 
-from lightning_byoc import internals
 from lightning_byoc.checkpoints.serialization import Unsaveable, from_plain, to_plain
 from lightning_byoc.checkpoints.staging import copy_to_cpu
+from lightning_byoc.compat.trainer import callbacks_of, datamodule_of
 from lightning_byoc.runtime.checksums import checksum
 from lightning_byoc.runtime.distributed import DistContext
 from lightning_byoc.runtime.protocols import StateDict
@@ -114,12 +114,12 @@ class PlainAttributes:
 
     def _owners(self) -> Iterator[tuple[str, Any]]:
         trainer = self._trainer
-        model, callbacks = trainer.lightning_module, internals.callbacks_of(trainer)
+        model, callbacks = trainer.lightning_module, callbacks_of(trainer)
         # The job saves the model's torchmetrics objects with its other metrics.
         seen = {id(trainer), *(id(it) for it in model.modules() if isinstance(it, Metric))}
         level: list[tuple[str, Any]] = [
             *model.named_modules(prefix="model"),
-            ("datamodule", internals.datamodule_of(trainer)),
+            ("datamodule", datamodule_of(trainer)),
         ]
         keys = [callback.state_key for callback in callbacks]
         level += [(key + "'" * keys[:place].count(key), callbacks[place]) for place, key in enumerate(keys)]

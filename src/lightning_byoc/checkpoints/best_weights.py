@@ -8,9 +8,10 @@ from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar, StochasticWeightAveraging, Timer
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from lightning_byoc import internals
 from lightning_byoc.checkpoints.model_state import capture_model_state
 from lightning_byoc.checkpoints.reparametrization import computed_weights, folded
+from lightning_byoc.compat.loops import epoch_is_ending, reloads_loaders
+from lightning_byoc.compat.trainer import callbacks_of
 from lightning_byoc.runtime.checksums import checksum
 from lightning_byoc.runtime.distributed import DistContext
 from lightning_byoc.runtime.protocols import JobStrategy, StateDict
@@ -87,7 +88,7 @@ class BestWeights:
             # With batch normalisation, SWA puts its average in place an epoch before the end.
             averaged = any(
                 isinstance(it, StochasticWeightAveraging) and self._trainer.current_epoch > it.swa_end
-                for it in internals.callbacks_of(self._trainer)
+                for it in callbacks_of(self._trainer)
             )
             if changed or averaged:
                 self._ranks.print("The model was changed at the end of training, so that model is exported.")
@@ -125,7 +126,7 @@ class BestWeights:
             return
         # A batch's padding and its random seed depend on the batch size.
         comparable = then["stride"] == data["stride"] or not self._is_own
-        reloads = self._is_own and internals.reloads_loaders(self._trainer)
+        reloads = self._is_own and reloads_loaders(self._trainer)
         if not reloads and (
             then["samples"] != data["samples"] or (comparable and then["checksum"] != data["checksum"])
         ):
@@ -147,7 +148,7 @@ class BestWeights:
         if everything_has_run and "monitor" in self._settings.given:
             raise JobError(problem)
         # At an epoch's end, `on_train_epoch_end` is about to run, and may still log it.
-        is_due = everything_has_run or not internals.epoch_is_ending(self._trainer)
+        is_due = everything_has_run or not epoch_is_ending(self._trainer)
         if self._validated and is_due and not self._warned:
             self._warned = True
             self._ranks.print(
@@ -167,11 +168,7 @@ class BestWeights:
 
     def _hooks_may_swap(self) -> bool:
         # The first and the last callback are the job's own.
-        others = [
-            it
-            for it in internals.callbacks_of(self._trainer)[1:-1]
-            if not isinstance(it, ProgressBar | Timer)
-        ]
+        others = [it for it in callbacks_of(self._trainer)[1:-1] if not isinstance(it, ProgressBar | Timer)]
         owners = [(self._trainer.lightning_module, LightningModule), *((it, Callback) for it in others)]
         return any(
             hook in vars(owner) or is_overridden(hook, owner, parent)

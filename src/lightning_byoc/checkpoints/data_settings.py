@@ -18,9 +18,10 @@ from lightning import Callback, LightningDataModule, LightningModule, Trainer
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from lightning_byoc import internals
 from lightning_byoc.checkpoints.serialization import Unsaveable, from_plain, to_plain
 from lightning_byoc.checkpoints.staging import copy_to_cpu
+from lightning_byoc.compat.loops import evaluation_loaders, loaders_in_use
+from lightning_byoc.compat.trainer import datamodule_of
 from lightning_byoc.data.loaders import Loader
 from lightning_byoc.data.stream_loader import StreamLoader, is_stateful
 from lightning_byoc.runtime.checksums import checksum
@@ -120,15 +121,15 @@ class DataSettings:
 
     def _owners(self) -> dict[str, Any]:
         trainer, model = self._trainer, self._trainer.lightning_module
-        holders = {"model": model, "datamodule": internals.datamodule_of(trainer)}
+        holders = {"model": model, "datamodule": datamodule_of(trainer)}
         datasets = [
             (f"{path}.{name}", value)
             for path, holder in holders.items()
             for name, value in getattr(holder, "__dict__", {}).items()
             if isinstance(value, Dataset)
         ]
-        train = _named("train_dataloader", internals.loaders_in_use(trainer, training=True))
-        loaders = train + _named("val_dataloader", internals.evaluation_loaders(trainer))
+        train = _named("train_dataloader", loaders_in_use(trainer, training=True))
+        loaders = train + _named("val_dataloader", evaluation_loaders(trainer))
         seen = set(map(id, model.modules()))
         for path, loader in loaders:
             # Persistent workers never see what a hook assigns, and a stream with a state restores itself.

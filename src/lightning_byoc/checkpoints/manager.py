@@ -11,7 +11,8 @@ from lightning.pytorch.callbacks import Timer
 from lightning_byoc.checkpoints.latest import LoadedCheckpoint, find_latest
 from lightning_byoc.checkpoints.resume_state import ResumeState
 from lightning_byoc.checkpoints.writer import CheckpointWriter
-from lightning_byoc.internals import callbacks_of, patch_method
+from lightning_byoc.compat.patching import patch_method
+from lightning_byoc.compat.trainer import callbacks_of
 from lightning_byoc.runtime.distributed import DistContext
 from lightning_byoc.runtime.heartbeat import STOP_SECONDS
 from lightning_byoc.runtime.protocols import JobStrategy

@@ -8,9 +8,10 @@ import torch
 from lightning import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from lightning_byoc import internals
 from lightning_byoc.checkpoints.serialization import Unsaveable, from_plain, to_plain
 from lightning_byoc.checkpoints.staging import copy_to_cpu
+from lightning_byoc.compat.checkpoints import dump_checkpoint
+from lightning_byoc.compat.trainer import datamodule_of
 from lightning_byoc.runtime.protocols import StateDict
 from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.sagemaker.model_folder import STATE
@@ -22,10 +23,10 @@ _EMPTIED: StateDict = {"optimizer_states": [], "lr_schedulers": [], "callbacks":
 
 def capture_model_state(trainer: Trainer, checkpoint: StateDict | None = None) -> StateDict:
     """A small checkpoint without weights. Unless the full one is given, every rank must call this."""
-    model, data = trainer.lightning_module, internals.datamodule_of(trainer)
+    model, data = trainer.lightning_module, datamodule_of(trainer)
     state: StateDict = {}
     if any(is_overridden(hook, model) for hook in ("on_save_checkpoint", "on_load_checkpoint")):
-        dumped = (checkpoint or internals.dump_checkpoint(trainer)).items()
+        dumped = (checkpoint or dump_checkpoint(trainer)).items()
         state = {
             key: it for key, it in dumped if key not in _TRAINING_ONLY and "hparams_" not in key
         } | _EMPTIED

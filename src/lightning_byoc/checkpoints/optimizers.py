@@ -8,8 +8,8 @@ from lightning import Trainer
 from lightning.pytorch.utilities.types import LRSchedulerConfig
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from lightning_byoc import internals
 from lightning_byoc.checkpoints.serialization import without_functions
+from lightning_byoc.compat.loops import steps_left
 from lightning_byoc.runtime.checksums import checksum
 from lightning_byoc.runtime.protocols import StateDict
 from lightning_byoc.sagemaker.failure import JobError
@@ -125,7 +125,7 @@ class OptimizerState:
             and self._length
             and (config.interval == "step" or steps > self._trainer.current_epoch + 1)
         ):
-            steps = int(max(0, self._length - internals.steps_left(self._trainer))) // config.frequency
+            steps = int(max(0, self._length - steps_left(self._trainer))) // config.frequency
         fresh_groups = self._fresh_groups[self._trainer.optimizers.index(scheduler.optimizer)]
         for group, options in (
             zip(scheduler.optimizer.param_groups, fresh_groups, strict=False) if first else ()

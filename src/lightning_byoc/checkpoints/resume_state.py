@@ -9,7 +9,6 @@ from lightning import Trainer
 from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor
 
-from lightning_byoc import internals
 from lightning_byoc.checkpoints import consistency, reparametrization, shards
 from lightning_byoc.checkpoints.attributes import PlainAttributes
 from lightning_byoc.checkpoints.data_settings import DataSettings
@@ -25,6 +24,7 @@ from lightning_byoc.checkpoints.serialization import (
     without_functions,
 )
 from lightning_byoc.checkpoints.staging import StagingBuffer, copy_to_cpu
+from lightning_byoc.compat.checkpoints import dump_checkpoint, lottery_tickets, restore_again
 from lightning_byoc.data.job_loaders import JobLoaders
 from lightning_byoc.runtime.distributed import DistContext
 from lightning_byoc.runtime.protocols import JobStrategy, LocalFiles, RankStateful, StateDict, Stateful
@@ -127,7 +127,7 @@ class ResumeState:
                 f"Warning: training had switched to the scheduler {kind}, and a restart loses it. "
                 "Let your code set it at the start of every later epoch too."
             )
-        internals.restore_again(trainer, content)
+        restore_again(trainer, content)
         self._restore_modules(checkpoint)
         self._restore_data_settings(checkpoint, "latest", hooks_decide=False)
         self.history.load_state_dict(own["history"])
@@ -181,10 +181,7 @@ class ResumeState:
             "added_epochs": (trainer.max_epochs or 0) - self._asked_epochs,
             "frozen": [name for name, parameter in model.named_parameters() if not parameter.requires_grad],
             "pruned": reparametrization.pruning_state(model),
-            "reset": [
-                weight.data_ptr() == ticket.data_ptr()
-                for weight, ticket in internals.lottery_tickets(trainer)
-            ],
+            "reset": [weight.data_ptr() == ticket.data_ptr() for weight, ticket in lottery_tickets(trainer)],
             "optimizers": self._optimizers.state_dict(),
             "ranks": ranks.gather_on_first(move_data_to_device(this_rank, "cpu")),
             "history": self.history.state_dict(),
@@ -205,7 +202,7 @@ class ResumeState:
         return plain, pieces
 
     def _lightning_checkpoint(self) -> StateDict:
-        checkpoint = internals.dump_checkpoint(self.trainer)
+        checkpoint = dump_checkpoint(self.trainer)
         for key in list(checkpoint):
             if key in ("callbacks", "lr_schedulers"):
                 checkpoint[key] = without_functions(checkpoint[key])
@@ -232,7 +229,7 @@ class ResumeState:
         model, own = self.trainer.lightning_module, checkpoint.state
         reparametrization.restore_pruning(model, own.get("pruned", {}))
         for (weight, ticket), is_reset in zip(
-            internals.lottery_tickets(self.trainer), own.get("reset", []), strict=False
+            lottery_tickets(self.trainer), own.get("reset", []), strict=False
         ):
             ticket.data = weight.data if is_reset else ticket.data
         if "frozen" in own:

@@ -5,7 +5,7 @@ from typing import Any
 from lightning.fabric.utilities.data import sized_len
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
-from lightning_byoc import internals
+from lightning_byoc.compat.loops import with_sampler
 from lightning_byoc.data.loaders import IndexedLoader, Loader
 from lightning_byoc.data.sampler import EpochSampler, RankSampler
 from lightning_byoc.data.shard_plan import ShardPlan
@@ -111,7 +111,7 @@ def _rebuilt(loader: DataLoader[Any], sampler: RankSampler) -> DataLoader[Any]:
     if sampler.order.of_batches:
         raise JobError(f"{refusal} unless it has a batch_size and no batch sampler of its own.")
     try:
-        return internals.with_sampler(loader, sampler)
+        return with_sampler(loader, sampler)
     except Exception as error:
         raise JobError(f"{refusal} unless Lightning can build it again with another sampler.") from error
 

@@ -7,7 +7,15 @@ from typing import Any
 from lightning import Trainer
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 
-from lightning_byoc import internals
+from lightning_byoc.compat.loops import (
+    at_last_batch,
+    evaluation_loaders,
+    loader_epoch,
+    loaders_in_use,
+    measure_epoch,
+    recount_batches,
+)
+from lightning_byoc.compat.trainer import distributes_samplers
 from lightning_byoc.data.batches import BatchWeight
 from lightning_byoc.data.distribute import distribute
 from lightning_byoc.data.loaders import IndexedLoader, Loader
@@ -24,7 +32,7 @@ from lightning_byoc.worker import Worker
 class JobLoaders:
     def __init__(self, trainer: Trainer, worker: Worker, ranks: DistContext) -> None:
         self._trainer, self._ranks = trainer, ranks
-        self._worker, self.may_split = worker, internals.distributes_samplers(trainer)
+        self._worker, self.may_split = worker, distributes_samplers(trainer)
         # The order of the samples and all other random numbers derive from this. A script may set its own.
         self.seed = worker.settings.seed
         folders = {name: channel.folder for name, channel in worker.job.channels.items()} | {
@@ -35,7 +43,7 @@ class JobLoaders:
 
     @property
     def train(self) -> list[Loader]:
-        return internals.loaders_in_use(self._trainer, training=True)
+        return loaders_in_use(self._trainer, training=True)
 
     @property
     def weight(self) -> BatchWeight:
@@ -49,7 +57,7 @@ class JobLoaders:
 
     def making_train_loader(self) -> AbstractContextManager[None]:
         """A `train_dataloader` that draws random numbers must draw the same on every rank and restart."""
-        return seeded(derive_seed(self.seed, "loader", internals.loader_epoch(self._trainer)))
+        return seeded(derive_seed(self.seed, "loader", loader_epoch(self._trainer)))
 
     def distribute(self, original: Any, needs_real_filler: bool) -> Loader:
         """Wrap one of the user's loaders. Every rank must call this."""
@@ -63,7 +71,7 @@ class JobLoaders:
             # Skipping takes a collective, so one rank's own collate_fn must not decide it.
             loader.may_skip = any(self._ranks.gather(loader.may_skip))
             for installed in extension.installed():
-                installed.adapt_loader(loader, internals.loader_epoch(trainer))
+                installed.adapt_loader(loader, loader_epoch(trainer))
         return loader
 
     def begin_epoch(self) -> None:
@@ -76,22 +84,22 @@ class JobLoaders:
         resized = False
         for loader in loaders:
             if loader.order and loader.epoch is None:
-                loader.order.skip_epochs(range(internals.loader_epoch(trainer), trainer.current_epoch + 1))
+                loader.order.skip_epochs(range(loader_epoch(trainer), trainer.current_epoch + 1))
             if isinstance(loader, IndexedLoader):
                 steps, loader.pads = len(loader), len(loaders) > 1
                 loader.plan_epoch(trainer.current_epoch)
                 resized |= steps != len(loader)
             loader.begin(trainer.current_epoch)
         if resized:
-            internals.measure_epoch(trainer)
+            measure_epoch(trainer)
 
     def begin_evaluation(self) -> None:
-        for loader in internals.evaluation_loaders(self._trainer):
+        for loader in evaluation_loaders(self._trainer):
             if isinstance(loader, IndexedLoader):
                 loader.plan_epoch(0)
 
     def select(self, dataloader_idx: int = 0) -> None:
-        self._in_use = internals.loaders_in_use(self._trainer, self._trainer.training, dataloader_idx)
+        self._in_use = loaders_in_use(self._trainer, self._trainer.training, dataloader_idx)
 
     def advance(self, batch: Any, dataloader_idx: int) -> Any:
         """Count the next batch as used, and return it. If any rank's is None, all ranks skip the step."""
@@ -110,7 +118,7 @@ class JobLoaders:
 
     def validation_summary(self) -> dict[str, int]:
         """Tells the data of the validation that is ending from other data. Every rank must call this."""
-        loaders = internals.evaluation_loaders(self._trainer)
+        loaders = evaluation_loaders(self._trainer)
         scored = [pair for own in self._ranks.gather([loader.scored for loader in loaders]) for pair in own]
         return {
             "samples": sum(samples for samples, _ in scored),
@@ -123,7 +131,7 @@ class JobLoaders:
             {"position": it.position, "cycle": it.cycle, "stride": it.stride, "shard_sizes": it.shard_sizes}
             for it in self.train
         ]
-        return first | {"other_loaders": others, "at_last_batch": internals.at_last_batch(self._trainer)}
+        return first | {"other_loaders": others, "at_last_batch": at_last_batch(self._trainer)}
 
     def bookmarks(self) -> list[Any]:
         return [(loader.bookmark(), self._folders) if loader.bookmark() else None for loader in self.train]
@@ -142,7 +150,7 @@ class JobLoaders:
             loader.open_at(place)
         if then != now or [it["stride"] for it in places] != [loader.stride for loader in loaders]:
             done = max((it.cycle + 1) * len(it) - it.steps_left() for it in loaders)
-            internals.recount_batches(trainer, max(map(len, loaders)) if saved["at_last_batch"] else done)
+            recount_batches(trainer, max(map(len, loaders)) if saved["at_last_batch"] else done)
         if not goes_on:
             self._ranks.print(
                 f"Warning: the training data had {[*chain(*then)]} samples and now has {[*chain(*now)]}, "

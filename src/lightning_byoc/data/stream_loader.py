@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from lightning.pytorch.utilities.data import extract_batch_size
 from torch.utils.data import DataLoader
 
-from lightning_byoc import internals
+from lightning_byoc.compat.pytorch import reset_litdata
 from lightning_byoc.data.batches import BatchWeight
 from lightning_byoc.data.loaders import Loader
 from lightning_byoc.runtime.distributed import DistContext
@@ -79,7 +79,7 @@ class StreamLoader(Loader):
         if bookmark:
             self.original.load_state_dict(copy.deepcopy(bookmark.state))
         elif self.training:
-            internals.reset_litdata(self.original)
+            reset_litdata(self.original)
         taken = bookmark.batches if bookmark else 0
         batches, filler = self._seeded_batches(epoch, taken), None
         for batch, _ in itertools.islice(batches, bookmark.replayed if bookmark else position):

@@ -5,10 +5,10 @@ from functools import partial
 import torch
 from lightning import Callback, LightningModule, Trainer
 
-from lightning_byoc import internals
 from lightning_byoc.checkpoints.consistency import check_finite
 from lightning_byoc.checkpoints.model_state import restore_data_state, restore_model_state
 from lightning_byoc.checkpoints.reparametrization import computed_weights
+from lightning_byoc.compat.trainer import callbacks_of, datamodule_of
 from lightning_byoc.frontends.recipe import ResolvedRecipe
 from lightning_byoc.inference.load import build_model
 from lightning_byoc.inference.model_files import describe_recipe, write_description
@@ -33,10 +33,10 @@ class ModelExport(Callback):
             run.ranks.print(f"Exporting the weights of step {best.step}, the best by {monitor}.")
             state = run.ranks.broadcast(best.model_state, 0)
             restore_model_state(self._model, state, best.weights or self._model.state_dict())
-            restore_data_state(internals.datamodule_of(run.trainer), state)
+            restore_data_state(datamodule_of(run.trainer), state)
         run.strategy.load_weights(best.weights)
         self._computed = computed_weights(self._model).keys()
-        internals.callbacks_of(run.trainer).append(self)
+        callbacks_of(run.trainer).append(self)
         if best.weights is None:
             return
         step, folder = run.trainer.global_step, self._job.model_dir

@@ -5,7 +5,7 @@ from typing import Any
 
 from lightning import LightningModule
 
-from lightning_byoc import internals
+from lightning_byoc.compat.trainer import set_device_mesh
 
 
 class _NotSplit(BaseException):
@@ -31,10 +31,10 @@ def mesh_config(model: LightningModule) -> dict[str, bool]:
 
 def configure_without_mesh(model: LightningModule) -> None:
     """Layers that were never built show when the weights are loaded."""
-    internals.set_device_mesh(model, _OneDevice())
+    set_device_mesh(model, _OneDevice())
     with suppress(_NotSplit):
         type(model).configure_model(model)
-    internals.set_device_mesh(model, None)
+    set_device_mesh(model, None)
     vars(model)["configure_model"] = _do_nothing
 
 

@@ -4,8 +4,10 @@ from lightning import Trainer
 from lightning.pytorch.callbacks import EarlyStopping
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
-from lightning_byoc import internals
 from lightning_byoc.checkpoints.fingerprint import Fingerprint
+from lightning_byoc.compat.loops import install_loops, show_loaders_as
+from lightning_byoc.compat.metrics import redirect_logging
+from lightning_byoc.compat.trainer import callbacks_of, ddp_options, replace_strategy, wrap_run
 from lightning_byoc.data.job_loaders import JobLoaders
 from lightning_byoc.data.view import view_of
 from lightning_byoc.runtime import extension
@@ -32,17 +34,17 @@ def attach(
     strategy_class = (
         extension.for_strategy(settings).strategy_class(settings, ranks.world) or SampleWeightedDDP
     )
-    strategy = strategy_class(settings, ranks, loaders, metrics, internals.ddp_options(trainer.strategy))
+    strategy = strategy_class(settings, ranks, loaders, metrics, ddp_options(trainer.strategy))
     run = Run(trainer, worker, ranks, strategy, loaders, metrics, fingerprint or Fingerprint())
 
-    internals.replace_strategy(trainer, strategy)
-    internals.install_loops(trainer, run)
-    internals.show_loaders_as(trainer, view_of)
-    internals.redirect_logging(trainer, metrics.training, metrics.evaluation, metrics.before_loggers)
-    internals.wrap_run(trainer, run.running)
+    replace_strategy(trainer, strategy)
+    install_loops(trainer, run)
+    show_loaders_as(trainer, view_of)
+    redirect_logging(trainer, metrics.training, metrics.evaluation, metrics.before_loggers)
+    wrap_run(trainer, run.running)
     if (patience := settings.early_stopping_patience) is not None and settings.task == "fit":
         stopping = JobEarlyStopping(settings.monitor, mode=settings.monitor_mode, patience=patience)
-        internals.callbacks_of(trainer).append(stopping)
+        callbacks_of(trainer).append(stopping)
     return run
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_byoc import internals
+from lightning_byoc.compat.metrics import batch_value
 from lightning_byoc.runtime.protocols import StateDict
 from lightning_byoc.training.running_metrics import RunningMetrics
 
@@ -55,7 +55,7 @@ class LoggedValues:
         totals = [self.step] if options.on_step else []
         if isinstance(value, Metric):
             self.objects[name] = given["metric_attribute"]
-            if not isinstance(value := internals.batch_value(value), Tensor) or value.numel() != 1:
+            if not isinstance(value := batch_value(value), Tensor) or value.numel() != 1:
                 return
         else:
             totals.append(self.epoch)

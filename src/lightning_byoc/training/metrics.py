@@ -12,7 +12,7 @@ from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_byoc import internals
+from lightning_byoc.compat.metrics import exchanging_complete_state, restore_metric
 from lightning_byoc.data.job_loaders import JobLoaders
 from lightning_byoc.runtime.distributed import DistContext
 from lightning_byoc.runtime.protocols import StateDict
@@ -143,7 +143,7 @@ class MetricAggregator:
         for metric in self._torchmetrics().values():
             has_lists = any(isinstance(state, list) for state in metric.metric_state.values())
             if has_lists and metric.dist_sync_fn is None:
-                self._cleanup.enter_context(internals.exchanging_complete_state(metric, self._ranks.gather))
+                self._cleanup.enter_context(exchanging_complete_state(metric, self._ranks.gather))
         if self._trainer.training:
             self._reduce_step()
         self._reduce_totals()
@@ -208,4 +208,4 @@ class MetricAggregator:
         self.training.load_state_dicts([state["tallies"] for state in states])
         for path, metric in self._torchmetrics().items():
             own = [state["torchmetrics"][path] for state in states if path in state["torchmetrics"]]
-            internals.restore_metric(metric, move_data_to_device(own, metric.device))
+            restore_metric(metric, move_data_to_device(own, metric.device))

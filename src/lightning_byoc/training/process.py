@@ -7,7 +7,7 @@ import warnings
 import torch
 from threadpoolctl import threadpool_limits
 
-from lightning_byoc import internals
+from lightning_byoc.compat.trainer import set_rank
 from lightning_byoc.runtime.distributed import DistContext
 from lightning_byoc.worker import Worker
 
@@ -26,7 +26,7 @@ _NOISE = (
 
 def set_up_process(worker: Worker, threads: int | None = None) -> DistContext:
     ranks = DistContext(worker.job.cluster, worker.heartbeat.stopwatch)
-    internals.set_rank(ranks.rank)
+    set_rank(ranks.rank)
     # torch and NumPy read their thread counts before this process was forked.
     threads = threads or int(os.environ["OMP_NUM_THREADS"].partition(",")[0])
     threadpool_limits(threads, user_api="blas")

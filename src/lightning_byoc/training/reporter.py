@@ -12,7 +12,8 @@ from lightning import Trainer
 from lightning.pytorch.callbacks import Timer
 from lightning.pytorch.loggers.logger import DummyLogger, Logger
 
-from lightning_byoc import internals
+from lightning_byoc.compat.loops import epoch_is_ending, steps_left
+from lightning_byoc.compat.trainer import callbacks_of
 from lightning_byoc.data.job_loaders import JobLoaders
 from lightning_byoc.runtime.distributed import DistContext
 from lightning_byoc.runtime.protocols import StateDict
@@ -109,8 +110,8 @@ class MetricsReporter:
         assert self._began
         trainer, (then, first_step) = self._trainer, self._began
         done = trainer.global_step - first_step
-        timers = [it.time_remaining() for it in internals.callbacks_of(trainer) if isinstance(it, Timer)]
-        by_steps = internals.steps_left(trainer) * (now - then) / done if done else math.inf
+        timers = [it.time_remaining() for it in callbacks_of(trainer) if isinstance(it, Timer)]
+        by_steps = steps_left(trainer) * (now - then) / done if done else math.inf
         return min([by_steps, *(left for left in timers if left is not None)])
 
     def record(self, split: str, results: Row) -> None:
@@ -125,7 +126,7 @@ class MetricsReporter:
             row = where | objective | self._validated | self._buffered.latest | results | where
             self._add(row, self._speed())
             self._validated, self._samples, self._seconds = {}, 0, 0.0
-        elif trainer.state.fn == "fit" and internals.epoch_is_ending(trainer):
+        elif trainer.state.fn == "fit" and epoch_is_ending(trainer):
             self._validated = results
         else:
             self._add(where | results, {})

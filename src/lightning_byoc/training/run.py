@@ -9,11 +9,13 @@ from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import LearningRateFinder
 from lightning.pytorch.trainer.states import TrainerFn
 
-from lightning_byoc import internals
 from lightning_byoc.checkpoints.best_weights import BestWeights
 from lightning_byoc.checkpoints.fingerprint import Fingerprint
 from lightning_byoc.checkpoints.manager import CheckpointManager, Stopped
 from lightning_byoc.checkpoints.resume_state import ResumeState
+from lightning_byoc.compat.checkpoints import repair_spike_detection
+from lightning_byoc.compat.patching import patch_method
+from lightning_byoc.compat.trainer import callbacks_of, is_tuning, set_callbacks
 from lightning_byoc.data.job_loaders import JobLoaders
 from lightning_byoc.runtime.distributed import DistContext
 from lightning_byoc.runtime.protocols import JobStrategy
@@ -55,7 +57,7 @@ class Run(Callback):
         """Surrounds each call of `fit`, `validate`, `test` or `predict`."""
         self._go_first()
         with self._patches:
-            fits = self.trainer.state.fn == TrainerFn.FITTING and not internals.is_tuning(self.trainer)
+            fits = self.trainer.state.fn == TrainerFn.FITTING and not is_tuning(self.trainer)
             resumed = self._patches.enter_context(self.checkpoints.resuming()) if fits else None
             # A job that starts from another job's checkpoint is a run of its own to a tracker.
             self.reporter.open_trackers(resumed.state["history"] if resumed and resumed.is_own else None)
@@ -65,21 +67,21 @@ class Run(Callback):
 
     def setup(self, trainer: Trainer, model: LightningModule, stage: str) -> None:
         self._go_first()  # the model's own callbacks have joined by now
-        internals.repair_spike_detection(trainer)
+        repair_spike_detection(trainer)
         if stage == TrainerFn.FITTING:
             self.best.begin_fit()
 
     def _go_first(self) -> None:
         """Then the other callbacks find the metrics reduced, and cannot yet have changed the weights."""
-        others = [it for it in internals.callbacks_of(self.trainer) if not isinstance(it, Run | _Last)]
+        others = [it for it in callbacks_of(self.trainer) if not isinstance(it, Run | _Last)]
         if self.is_resuming:  # the rate that a finder chose is in the checkpoint
             others = [it for it in others if type(it) is not LearningRateFinder]
-        internals.set_callbacks(self.trainer, [self, *others, self._last])
+        set_callbacks(self.trainer, [self, *others, self._last])
 
     @property
     def _is_active(self) -> bool:
         """A learning rate finder runs the training loop with its own callback alone."""
-        return internals.callbacks_of(self.trainer)[0] is self
+        return callbacks_of(self.trainer)[0] is self
 
     def finish(self) -> None:
         """Write the metrics, and wait for the last checkpoint's upload. Every rank must call this."""
@@ -105,7 +107,7 @@ class Run(Callback):
         if (settings := self.worker.settings).compile:
             # Only the step is swapped, so the weights keep their names and the export stays plain.
             step = torch.compile(model.training_step, mode=settings.compile_mode)
-            self._patches.enter_context(internals.patch_method(model, "training_step", step))
+            self._patches.enter_context(patch_method(model, "training_step", step))
         self.checkpoints.begin_training()
 
     def after_start_hooks(self) -> None:
@@ -255,4 +257,4 @@ class _Last(Callback):
             models_own()
             self.after_models_hook()
 
-        patch.enter_context(internals.patch_method(model, hook, once))
+        patch.enter_context(patch_method(model, hook, once))

@@ -14,10 +14,12 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import LBFGS
 
-from lightning_byoc import internals
 from lightning_byoc.checkpoints.reparametrization import fit_to
 from lightning_byoc.checkpoints.serialization import Unsaveable, from_plain, to_plain
 from lightning_byoc.checkpoints.staging import copy_to_cpu, weights_on_cpu
+from lightning_byoc.compat.patching import patch_method
+from lightning_byoc.compat.pytorch import fix_gradient_buckets, release_ddp, time_buffer_exchange
+from lightning_byoc.compat.trainer import BEFORE_SETUP, callbacks_of
 from lightning_byoc.data.job_loaders import JobLoaders
 from lightning_byoc.runtime.distributed import DistContext, broadcast_buffers
 from lightning_byoc.runtime.inspection import calls_all_gather, step_sets_attributes
@@ -97,7 +99,7 @@ class SampleWeightedDDP(DDPStrategy):
         trainer = self._module.trainer
         for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
             loop.inference_mode = False
-        users_code = [*self._module.modules(), *internals.callbacks_of(self._module.trainer)]
+        users_code = [*self._module.modules(), *callbacks_of(self._module.trainer)]
         if self._ranks.replicas > 1 and self._ranks.model_parallel_size == 1:
             self._ranks.lockstep |= any(map(calls_all_gather, {type(part) for part in users_code}))
 
@@ -107,11 +109,11 @@ class SampleWeightedDDP(DDPStrategy):
             self._trainable = [parameter.requires_grad for parameter in self._parameters]
             super().configure_ddp()
             assert isinstance(self.model, DistributedDataParallel)
-            internals.time_buffer_exchange(self.model, self._ranks.waiting)
+            time_buffer_exchange(self.model, self._ranks.waiting)
             self._watch_last_gradient()
             # On GPUs, DDP's own grouping hides the exchange behind the backward pass, which matters more.
             if self.root_device.type == "cpu" and not self._finds_unused:
-                internals.fix_gradient_buckets(self.model)
+                fix_gradient_buckets(self.model)
 
     def _watch_last_gradient(self) -> None:
         """The first layer's gradient comes last. From then on, a backward pass only waits for the others."""
@@ -130,7 +132,7 @@ class SampleWeightedDDP(DDPStrategy):
     def barrier(self, *args: Any, **kwargs: Any) -> None:
         # Only one rank on each host runs `prepare_data`, but a `random_split` in `setup` must come out
         # the same on every rank and in every stage.
-        if args == (internals.BEFORE_SETUP,):
+        if args == (BEFORE_SETUP,):
             seed_all(derive_seed(self._loaders.seed, "setup"))
         self._ranks.barrier()
 
@@ -163,7 +165,7 @@ class SampleWeightedDDP(DDPStrategy):
         # Manual optimization may freeze one network after the other, which needs no new wrapper.
         unfrozen = any(now and not then for now, then in zip(trainable, self._trainable, strict=True))
         if unfrozen or (self._module.automatic_optimization and trainable != self._trainable):
-            internals.release(self.model)
+            release_ddp(self.model)
             self.model = self._module
             self.configure_ddp()
 
@@ -176,7 +178,7 @@ class SampleWeightedDDP(DDPStrategy):
                 output = super().training_step(*args, **kwargs)
         else:
             step = self._empty_step if self._can_skip_training_step() else self._module.training_step
-            with self._metrics.weighing(0), internals.patch_method(self._module, "training_step", step):
+            with self._metrics.weighing(0), patch_method(self._module, "training_step", step):
                 return super().training_step(*args, **kwargs)
         self._last_output = output if isinstance(output, dict) else None
         self._metrics.record_loss(output)
@@ -268,7 +270,7 @@ class SampleWeightedDDP(DDPStrategy):
                 )
             return forward(*arguments, **keywords)
 
-        with internals.patch_method(model, "forward", watching):
+        with patch_method(model, "forward", watching):
             yield
 
     def _can_skip_training_step(self) -> bool:

@@ -13,13 +13,13 @@ from lightning import Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 from torch.utils.data import DataLoader, IterableDataset
 
+from lightning_byoc.compat.loops import set_epoch
 from lightning_byoc.data.batches import Batches, start_worker
 from lightning_byoc.data.sampler import EpochSampler
 from lightning_byoc.extensions.data_hosts.client import endpoints_key
 from lightning_byoc.extensions.data_hosts.codec import Codec
 from lightning_byoc.frontends.recipe import resolve_recipe
 from lightning_byoc.frontends.validate import defines
-from lightning_byoc.internals import set_epoch
 from lightning_byoc.runtime.distributed import open_store
 from lightning_byoc.runtime.seeds import derive_seed, seed_all, seeded
 from lightning_byoc.sagemaker.addresses import interface_address

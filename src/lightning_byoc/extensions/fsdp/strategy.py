@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
-from lightning_byoc import internals
+from lightning_byoc.compat.pytorch import is_view
 from lightning_byoc.extensions._dtensors import DTensorStrategy
 from lightning_byoc.extensions._model_parallel import has_weights
 from lightning_byoc.extensions._paging import WeightPager
@@ -99,7 +99,7 @@ def _within(root: Any, step: Callable[[], Any]) -> Any:
 
 def _without_views(_module: nn.Module, _inputs: Any, output: Any) -> Any:
     """Changing a view in place, as `ReLU(inplace=True)` does, drops the hook that FSDP put on it."""
-    return output.clone() if isinstance(output, Tensor) and internals.is_view(output) else None
+    return output.clone() if isinstance(output, Tensor) and is_view(output) else None
 
 
 def _called(owner: nn.Module) -> Iterator[nn.Module]:

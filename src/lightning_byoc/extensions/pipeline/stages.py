@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+from lightning_byoc.compat.patching import patch_method
 from lightning_byoc.extensions._model_parallel import has_weights
-from lightning_byoc.internals import patch_method
 from lightning_byoc.sagemaker.failure import JobError
 
 _RULE = "strategy=pipeline needs each step to pass one tensor through pipeline_stages(), in order"

@@ -10,13 +10,13 @@ from lightning_utilities import apply_to_collection
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_byoc.compat.loops import batch_index
 from lightning_byoc.data.loaders import Loader
 from lightning_byoc.extensions._model_parallel import ModelParallelBase, placeholder
 from lightning_byoc.extensions._paging import WeightPager
 from lightning_byoc.extensions.pipeline.microbatches import Microbatches
 from lightning_byoc.extensions.pipeline.options import PipelineOptions
 from lightning_byoc.extensions.pipeline.stages import Stages
-from lightning_byoc.internals import batch_index
 from lightning_byoc.runtime.distributed import NO_TIMEOUT, broadcast_buffers, sched_batch
 from lightning_byoc.runtime.seeds import derive_seed
 from lightning_byoc.sagemaker.failure import JobError

@@ -13,7 +13,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from lightning_byoc import internals
+from lightning_byoc.compat.pytorch import set_timeout
+from lightning_byoc.compat.trainer import materialize, set_device_mesh
 from lightning_byoc.extensions._dtensors import DTensorStrategy
 from lightning_byoc.extensions._model_parallel import has_weights
 from lightning_byoc.extensions._paging import WeightPager
@@ -38,14 +39,14 @@ class TensorParallelStrategy(DTensorStrategy):
         grid = torch.arange(self._ranks.world).view(-1, self._ranks.model_parallel_size)
         mesh = DeviceMesh(self.root_device.type, grid, mesh_dim_names=("data_parallel", "tensor_parallel"))
         for group in mesh.get_all_groups():
-            internals.set_timeout(group, NO_TIMEOUT)
+            set_timeout(group, NO_TIMEOUT)
         return mesh
 
     def setup_environment(self) -> None:
         super().setup_environment()
         if not is_overridden("configure_model", self._module):
             raise JobError("strategy=tensor-parallel needs a configure_model that uses self.device_mesh.")
-        internals.set_device_mesh(self._module, self.device_mesh)
+        set_device_mesh(self._module, self.device_mesh)
 
     @contextmanager
     def model_sharded_context(self) -> Iterator[None]:
@@ -62,7 +63,7 @@ class TensorParallelStrategy(DTensorStrategy):
                 "the hooks export and report need the complete model, so with strategy=tensor-parallel "
                 "its layers must be built in __init__, and only split in configure_model."
             )
-        internals.materialize(self._module, self.root_device)
+        materialize(self._module, self.root_device)
         vars(self.precision_plugin)["clip_grad_by_norm"] = _clip_by_norm
         if self._ranks.replicas > 1:
             self._correct_for_a_summing_backend(self.device_mesh.get_group("data_parallel"))

@@ -9,6 +9,7 @@ from filelock import FileLock
 from lightning import Callback, Trainer
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 
+from lightning_byoc.compat.patching import patch_method
 from lightning_byoc.frontends.recipe import resolve_recipe
 from lightning_byoc.frontends.scoring.predict_shard import PredictShard
 from lightning_byoc.frontends.scoring.progress import ScoringProgress
@@ -16,7 +17,6 @@ from lightning_byoc.frontends.trainer import progress_bar, trainer_options
 from lightning_byoc.frontends.validate import defines
 from lightning_byoc.inference.load import TrainedWeights
 from lightning_byoc.inference.unbatch import answers, as_json
-from lightning_byoc.internals import patch_method
 from lightning_byoc.runtime.heartbeat import Heartbeat
 from lightning_byoc.runtime.seeds import derive_seed, seed_all
 from lightning_byoc.runtime.stopwatch import Part

@@ -9,8 +9,8 @@ import torch
 from lightning import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from lightning_byoc import internals
 from lightning_byoc.checkpoints.model_state import is_saveable
+from lightning_byoc.compat.patching import patch_method
 from lightning_byoc.data.moved_folder import with_moved_folder
 from lightning_byoc.runtime.distributed import DistContext
 from lightning_byoc.runtime.protocols import StateDict
@@ -38,10 +38,8 @@ class CheckpointFiles:
                 if trainer.state.status != "running":
                     self._send(Path(filepath))
 
-        self._patches.enter_context(internals.patch_method(strategy, "save_checkpoint", saving))
-        self._patches.enter_context(
-            internals.patch_method(strategy.checkpoint_io, "load_checkpoint", self.load)
-        )
+        self._patches.enter_context(patch_method(strategy, "save_checkpoint", saving))
+        self._patches.enter_context(patch_method(strategy.checkpoint_io, "load_checkpoint", self.load))
 
     @property
     def callbacks(self) -> list[ModelCheckpoint]:

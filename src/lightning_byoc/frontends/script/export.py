@@ -8,11 +8,11 @@ from typing import Any
 
 from lightning import LightningDataModule
 
-from lightning_byoc import internals
 from lightning_byoc.checkpoints.consistency import check_finite
 from lightning_byoc.checkpoints.model_state import capture_model_state, restore_model_state
 from lightning_byoc.checkpoints.reparametrization import fit_to
 from lightning_byoc.checkpoints.staging import weights_on_cpu
+from lightning_byoc.compat.trainer import datamodule_of
 from lightning_byoc.frontends.script.checkpoint_files import CheckpointFiles
 from lightning_byoc.inference.construction import ConstructorLog, references_in
 from lightning_byoc.inference.load import build_scripts_model
@@ -50,7 +50,7 @@ class ScriptExport:
             self._weights, self._state = best.weights, best.model_state
             monitor = run.worker.settings.monitor or None
             self._progress |= {"best_step": best.step, "best_score": best.score, "monitor": monitor}
-        data = internals.datamodule_of(trainer)
+        data = datamodule_of(trainer)
         self._classes = {
             "model_class": type(self._model),
             "data_class": type(data) if data else LightningDataModule,

@@ -16,7 +16,7 @@ from lightning.pytorch.strategies import (
     SingleDeviceStrategy,
 )
 
-from lightning_byoc import internals
+from lightning_byoc.compat.trainer import ddp_options, mesh_sizes
 from lightning_byoc.frontends.script.hyperparameters import trainer_overrides
 from lightning_byoc.frontends.trainer import choose_precision
 from lightning_byoc.runtime.distributed import DistContext
@@ -94,7 +94,7 @@ def _read_strategy(strategy: Any, is_overridden: bool) -> tuple[str, dict[str, A
         named = {"find_unused_parameters": strategy.endswith("true")}
         return "ddp", named if "find_unused_parameters" in strategy else {}, []
     if type(strategy) is DDPStrategy:
-        return "ddp", internals.ddp_options(strategy), []
+        return "ddp", ddp_options(strategy), []
     if strategy in ("fsdp", "fsdp_cpu_offload"):
         return "fsdp", {}, ["cpu_offload"] * (strategy != "fsdp")
     if type(strategy) is FSDPStrategy and (is_overridden or not strategy.mixed_precision):
@@ -114,7 +114,7 @@ def _read_strategy(strategy: Any, is_overridden: bool) -> tuple[str, dict[str, A
 
 def _mesh_size(strategy: ModelParallelStrategy, world: int) -> dict[str, str]:
     """The model was written for its tensor-parallel size. The replicas fill whatever cluster there is."""
-    replicas, size = internals.mesh_sizes(strategy)
+    replicas, size = mesh_sizes(strategy)
     if isinstance(size, str) and isinstance(replicas, int) and not world % replicas:
         size = world // replicas
     return {} if isinstance(size, str) else {"tensor-parallel-size": str(size)}

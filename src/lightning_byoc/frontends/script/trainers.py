@@ -15,10 +15,17 @@ import torch
 from lightning import Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 
-from lightning_byoc import internals
 from lightning_byoc.checkpoints.fingerprint import Fingerprint
 from lightning_byoc.checkpoints.latest import fit_subfolder
 from lightning_byoc.checkpoints.manager import Stopped
+from lightning_byoc.compat.trainer import (
+    continue_tracker_run,
+    is_tuning,
+    set_distributes_samplers,
+    set_rank,
+    tracker_run,
+    wrap_run,
+)
 from lightning_byoc.frontends.script import trainer_arguments
 from lightning_byoc.frontends.script.checkpoint_files import CheckpointFiles
 from lightning_byoc.frontends.script.export import ScriptExport
@@ -91,8 +98,8 @@ class ScriptTrainers:
         # A callback may run a Trainer of its own, and Lightning advises testing on one device after DDP.
         if self._is_running or (self._knows_ranks and self._fits and not several and "devices" in asked):
             construct(**trainer_arguments.on_this_device(asked, worker, self._ranks))
-            internals.set_rank(self._ranks.rank)
-            internals.wrap_run(trainer, partial(self._alone, trainer, self._is_running))
+            set_rank(self._ranks.rank)
+            wrap_run(trainer, partial(self._alone, trainer, self._is_running))
             return
         self._knows_ranks |= several
         self.count += 1
@@ -115,9 +122,9 @@ class ScriptTrainers:
             if runs_file.exists()
             else ()
         ):
-            internals.continue_tracker_run(logger, earlier)
+            continue_tracker_run(logger, earlier)
         files = CheckpointFiles(trainer, ranks, self.copied_checkpoints)
-        internals.wrap_run(trainer, partial(self._call, run, files, runs_file, several))
+        wrap_run(trainer, partial(self._call, run, files, runs_file, several))
 
     @contextmanager
     def _alone(self, trainer: Trainer, is_nested: bool, ckpt_path: Any) -> Iterator[Any]:
@@ -132,8 +139,9 @@ class ScriptTrainers:
     def _call(
         self, run: Run, files: CheckpointFiles, runs_file: Path, knows_ranks: bool, ckpt_path: Any
     ) -> Iterator[Any]:
-        trainer, is_tuning = run.trainer, internals.is_tuning(run.trainer)
-        fits = trainer.state.fn == TrainerFn.FITTING and not is_tuning
+        trainer = run.trainer
+        tunes = is_tuning(trainer)
+        fits = trainer.state.fn == TrainerFn.FITTING and not tunes
         if self.error:
             raise self.error
         if self._is_running:
@@ -149,14 +157,12 @@ class ScriptTrainers:
         if fits:
             self._begin_fit(run, files, runs_file)
         # A script that was written for one device expects all the predictions.
-        internals.set_distributes_samplers(
-            trainer, trainer.predicting and knows_ranks and run.loaders.may_split
-        )
+        set_distributes_samplers(trainer, trainer.predicting and knows_ranks and run.loaders.may_split)
         self._is_running = True
         try:
             yield firsts_path
         except BaseException as error:
-            self.error = None if is_tuning and not isinstance(error, JobError | Stopped) else error
+            self.error = None if tunes and not isinstance(error, JobError | Stopped) else error
             if fits and isinstance(error, Stopped):
                 self.export = ScriptExport(run, files, self._constructors)
             raise
@@ -184,6 +190,6 @@ class ScriptTrainers:
         if self._ranks.rank == 0 and not runs_file.exists():
             for logger in trainer.loggers:
                 getattr(logger, "experiment", None)  # this starts its run
-            if any(runs := [internals.tracker_run(logger) for logger in trainer.loggers]):
+            if any(runs := [tracker_run(logger) for logger in trainer.loggers]):
                 marker(runs_file, IGNORED).write_text(json.dumps(runs))
                 marker(runs_file, IGNORED).replace(runs_file)

@@ -1,4 +1,4 @@
-"""Each private upstream name in internals.py still behaves as that file expects."""
+"""Each private upstream name in compat still behaves as that package expects."""
 
 import signal
 from contextlib import contextmanager, nullcontext
@@ -16,7 +16,41 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 from torchmetrics import CatMetric, MeanMetric
 
-from lightning_byoc import internals
+from lightning_byoc.compat.checkpoints import dump_checkpoint, lottery_tickets, restore_again
+from lightning_byoc.compat.loops import (
+    at_last_batch,
+    batch_index,
+    batches_done_in_epoch,
+    epoch_is_ending,
+    evaluation_loaders,
+    install_loops,
+    loader_epoch,
+    loaders_in_use,
+    measure_epoch,
+    recount_batches,
+    set_epoch,
+    show_loaders_as,
+    with_sampler,
+)
+from lightning_byoc.compat.metrics import (
+    batch_value,
+    exchanging_complete_state,
+    redirect_logging,
+    restore_metric,
+)
+from lightning_byoc.compat.pytorch import fix_gradient_buckets, is_view, release_ddp
+from lightning_byoc.compat.trainer import (
+    BEFORE_SETUP,
+    callbacks_of,
+    datamodule_of,
+    ddp_options,
+    is_tuning,
+    replace_strategy,
+    set_callbacks,
+    set_rank,
+    syncs_batch_norm,
+    wrap_run,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -90,16 +124,14 @@ def trainer(*callbacks, **arguments):
 
 
 def test_the_rank_decides_what_rank_zero_only_runs():
-    internals.set_rank(1)
+    set_rank(1)
     skipped = rank_zero_only(lambda: "ran")()
-    internals.set_rank(0)
+    set_rank(0)
     assert (skipped, rank_zero_only(lambda: "ran")()) == (None, "ran")
 
 
 def test_a_callback_that_joins_the_list_is_called():
-    internals.callbacks_of(made := trainer()).append(
-        LambdaCallback(on_fit_end=lambda _, it: it.events.clear())
-    )
+    callbacks_of(made := trainer()).append(LambdaCallback(on_fit_end=lambda _, it: it.events.clear()))
     made.fit(model := Line())
     assert model.events == []
 
@@ -108,52 +140,52 @@ def test_the_named_barrier_comes_between_prepare_data_and_setup():
     model, strategy = Line(), SingleDeviceStrategy()
     strategy.barrier = model.events.append
     trainer(strategy=strategy).fit(model)
-    assert model.events[:3] == ["prepare_data", internals.BEFORE_SETUP, "setup"]
+    assert model.events[:3] == ["prepare_data", BEFORE_SETUP, "setup"]
 
 
 def test_a_replaced_strategy_keeps_the_plugins_and_options_and_leaves_sigterm_alone():
     made = trainer(
         strategy=DDPStrategy(static_graph=True), plugins=[precision := DoublePrecision()], num_nodes=3
     )
-    assert internals.ddp_options(made.strategy)["static_graph"] is True
-    internals.replace_strategy(made, strategy := DDPStrategy())
+    assert ddp_options(made.strategy)["static_graph"] is True
+    replace_strategy(made, strategy := DDPStrategy())
     assert made.strategy is strategy and made.precision_plugin is precision and made.num_nodes == 3
 
     handlers = []
     made = trainer(
         LambdaCallback(on_train_start=lambda *_: handlers.append(signal.getsignal(signal.SIGTERM)))
     )
-    internals.replace_strategy(made, SingleDeviceStrategy())
+    replace_strategy(made, SingleDeviceStrategy())
     made.fit(Line())
     assert handlers == [signal.getsignal(signal.SIGTERM)]
 
 
 def test_sync_batchnorm_is_seen():
-    assert [internals.syncs_batch_norm(trainer(sync_batchnorm=it)) for it in (True, False)] == [True, False]
+    assert [syncs_batch_norm(trainer(sync_batchnorm=it)) for it in (True, False)] == [True, False]
 
 
 def test_the_loops_call_their_hooks_and_validate_where_max_steps_ends():
     model, made = Line(), trainer(max_steps=2)
-    internals.install_loops(made, Hooks(model))
+    install_loops(made, Hooks(model))
     made.fit(model)
     assert model.events[2:] == ["begin", "step 0", "after False", "step 1", "after True", "validate"]
 
 
 def test_a_checkpoint_after_an_epochs_last_batch_goes_on_with_its_validation(tmp_path):
     model, first = Line(), trainer()
-    internals.install_loops(first, hooks := Hooks(model))
-    hooks.after_batch = lambda _: torch.save(internals.dump_checkpoint(first), tmp_path / "last.ckpt")
+    install_loops(first, hooks := Hooks(model))
+    hooks.after_batch = lambda _: torch.save(dump_checkpoint(first), tmp_path / "last.ckpt")
     first.fit(model)
 
     model, second = Line(), trainer(max_epochs=2)
-    internals.install_loops(second, hooks := Hooks(model))
+    install_loops(second, hooks := Hooks(model))
     hooks.is_resuming = True
-    internals.wrap_run(second, lambda _: nullcontext(tmp_path / "last.ckpt"))
+    wrap_run(second, lambda _: nullcontext(tmp_path / "last.ckpt"))
     second.fit(model)
     assert model.events[2:7] == ["begin", "restore", "validate", "begin", "step 0"]
     assert model.weight.item() == 1 - 0.5 * 3 - 0.25 * 3
 
-    internals.restore_again(second, torch.load(tmp_path / "last.ckpt"))
+    restore_again(second, torch.load(tmp_path / "last.ckpt"))
     assert (model.weight.item(), second.optimizers[0].param_groups[0]["lr"]) == (1 - 0.5 * 3, 0.25)
 
 
@@ -162,20 +194,20 @@ def test_the_place_in_an_epoch_can_be_read_and_moved():
 
     class Watcher(Callback):
         def on_train_batch_end(self, made, *_):
-            places.append((internals.batch_index(made), internals.at_last_batch(made)))
-            assert internals.loaders_in_use(made, training=True) == [made.train_dataloader]
-            internals.recount_batches(made, max(2, internals.batch_index(made) + 1))
+            places.append((batch_index(made), at_last_batch(made)))
+            assert loaders_in_use(made, training=True) == [made.train_dataloader]
+            recount_batches(made, max(2, batch_index(made) + 1))
 
         def on_validation_start(self, made, *_):
-            places.append(internals.epoch_is_ending(made))
+            places.append(epoch_is_ending(made))
 
     trainer(Watcher()).fit(Line())
     assert places == [(0, False), (2, True), True]
 
 
 def test_a_loader_belongs_to_the_epoch_in_which_it_was_last_reloaded():
-    internals.set_epoch(made := trainer(reload_dataloaders_every_n_epochs=3), 7)
-    assert (made.current_epoch, internals.loader_epoch(made)) == (7, 6)
+    set_epoch(made := trainer(reload_dataloaders_every_n_epochs=3), 7)
+    assert (made.current_epoch, loader_epoch(made)) == (7, 6)
 
 
 def test_logged_values_reach_the_sink_and_its_view_reaches_callbacks():
@@ -191,7 +223,7 @@ def test_logged_values_reach_the_sink_and_its_view_reaches_callbacks():
 
     model, made, training, evaluation, due = Line(), trainer(log_every_n_steps=2), Sink(), Sink(), []
     model.val_dataloader = lambda: [DataLoader([0.0])] * 2
-    internals.redirect_logging(made, training, evaluation, due.append)
+    redirect_logging(made, training, evaluation, due.append)
     made.fit(model)
     assert training == [("seen", 0, True), ("seen", 1, True), ("seen", 2, True)]
     assert evaluation == [("score/dataloader_idx_0", 1, False), ("score/dataloader_idx_1", 1, False)]
@@ -202,13 +234,13 @@ def test_metric_states_can_be_merged_and_exchanged():
     parts = [MeanMetric(), MeanMetric()]
     parts[0].update(torch.tensor([1.0, 2.0]))
     parts[1](6.0)
-    internals.restore_metric(merged := MeanMetric(), [part.metric_state for part in parts])
-    assert (merged.compute(), internals.batch_value(parts[1])) == (3, 6)
+    restore_metric(merged := MeanMetric(), [part.metric_state for part in parts])
+    assert (merged.compute(), batch_value(parts[1])) == (3, 6)
 
     metric = CatMetric(distributed_available_fn=lambda: True)
     metric.update(1.0)
     other_rank = {"value": [torch.tensor(2.0), torch.tensor(3.0)]}
-    with internals.exchanging_complete_state(metric, lambda own: [own, other_rank]):
+    with exchanging_complete_state(metric, lambda own: [own, other_rank]):
         assert metric.compute().tolist() == [1, 2, 3]
 
 
@@ -226,25 +258,25 @@ def test_fixed_gradient_buckets_are_not_regrouped_after_the_first_step(fixed):
     with process_group():
         model = DistributedDataParallel(torch.nn.Linear(2, 2))
         if fixed:
-            internals.fix_gradient_buckets(model)
+            fix_gradient_buckets(model)
         model(torch.ones(2)).sum().backward()
         assert model.reducer._rebuild_buckets() is not fixed
 
 
 def test_a_view_is_told_from_a_copy():
-    assert internals.is_view(torch.ones(2, 2).T) and not internals.is_view(torch.ones(2, 2))
+    assert is_view(torch.ones(2, 2).T) and not is_view(torch.ones(2, 2))
 
 
 def test_a_new_list_of_callbacks_is_used_and_the_data_module_is_found():
     made, seen = trainer(LambdaCallback(on_fit_end=lambda *_: seen.append("old"))), []
-    internals.set_callbacks(made, [LambdaCallback(on_fit_end=lambda *_: seen.append("new"))])
+    set_callbacks(made, [LambdaCallback(on_fit_end=lambda *_: seen.append("new"))])
     made.fit(Line(), datamodule=(data := LightningDataModule.from_datasets(torch.ones(1), torch.ones(1))))
-    assert seen == ["new"] and internals.datamodule_of(made) is data
+    assert seen == ["new"] and datamodule_of(made) is data
 
 
 def test_the_tuners_fit_is_told_from_a_real_one(tmp_path):
     seen = []
-    watcher = LambdaCallback(setup=lambda it, *_, **__: seen.append(internals.is_tuning(it)))
+    watcher = LambdaCallback(setup=lambda it, *_, **__: seen.append(is_tuning(it)))
     made = trainer(watcher, default_root_dir=tmp_path)
     Tuner(made).lr_find(Line(), num_training=2, update_attr=False)
     made.fit(Line())
@@ -256,26 +288,26 @@ def test_an_epoch_is_measured_again_when_its_loader_grows():
 
     def grow(it, _):
         samples.append(1.0)
-        internals.measure_epoch(it)
+        measure_epoch(it)
 
     def count(it, *_):
-        counts.append(internals.batches_done_in_epoch(it))
+        counts.append(batches_done_in_epoch(it))
 
     made = trainer(LambdaCallback(on_train_epoch_start=grow, on_train_batch_end=count), max_epochs=2)
-    internals.install_loops(made, Hooks(model := Line()))
+    install_loops(made, Hooks(model := Line()))
     made.fit(model, DataLoader(samples))
-    assert counts == [1, 2, 1, 2, 3] and internals.batches_done_in_epoch(made) == 0
+    assert counts == [1, 2, 1, 2, 3] and batches_done_in_epoch(made) == 0
 
 
 def test_the_loaders_of_an_evaluation_are_listed():
     loaders, seen = [DataLoader([0.0]), DataLoader([1.0])], []
-    watcher = LambdaCallback(on_validation_start=lambda it, _: seen.extend(internals.evaluation_loaders(it)))
+    watcher = LambdaCallback(on_validation_start=lambda it, _: seen.extend(evaluation_loaders(it)))
     trainer(watcher).validate(Line(), loaders, verbose=False)
     assert seen == loaders
 
 
 def test_user_code_is_shown_views_while_the_loops_read_the_loaders():
-    internals.show_loaders_as(made := trainer(), len)
+    show_loaders_as(made := trainer(), len)
     made.fit(model := Line())
     assert (made.train_dataloader, made.val_dataloaders) == (3, 1)
     assert model.events[2:] == ["step 0", "step 1", "step 2", "validate"]
@@ -286,7 +318,7 @@ def test_a_loader_is_built_again_with_another_sampler():
         def __iter__(self):
             return (2 * batch for batch in super().__iter__())
 
-    rebuilt = internals.with_sampler(Doubling([1, 2, 3], batch_size=2), [2, 0])
+    rebuilt = with_sampler(Doubling([1, 2, 3], batch_size=2), [2, 0])
     assert [batch.tolist() for batch in rebuilt] == [[6, 2]]
 
 
@@ -295,7 +327,7 @@ def test_pruning_makes_a_weight_share_its_memory_with_its_lottery_ticket():
     model.layer = torch.nn.Linear(4, 4)
 
     def look(it, _):
-        shared.extend(weight.data_ptr() == copy.data_ptr() for weight, copy in internals.lottery_tickets(it))
+        shared.extend(weight.data_ptr() == copy.data_ptr() for weight, copy in lottery_tickets(it))
 
     pruning = ModelPruning("l1_unstructured", [(model.layer, "weight")], prune_on_train_epoch_end=True)
     trainer(pruning, LambdaCallback(on_train_epoch_start=look), max_epochs=2).fit(model)
@@ -315,7 +347,7 @@ def test_a_released_wrapper_exchanges_no_more_gradients(released):
         model.register_comm_hook(None, exchange)
         loss = model(torch.ones(1))
         if released:
-            internals.release(model)
+            release_ddp(model)
         loss.backward()
         assert bool(exchanges) != released
     finally:
