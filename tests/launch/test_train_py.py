@@ -107,10 +107,20 @@ EXTENSIONS = ["fsdp", "pipeline", "tensor_parallel", "data_hosts"]
 @pytest.mark.parametrize("deleted", EXTENSIONS)
 def test_each_extension_can_be_deleted_alone(tmp_path, deleted):
     program = (
-        "import json, lightning_byoc.runtime.extension as it;"
-        "print(json.dumps([type(found).__module__.split('.')[-1] for found in it.installed()]))"
+        "import json; from lightning_byoc.extensions import find_extensions;"
+        "print(json.dumps([type(found).__module__.split('.')[-1] for found in find_extensions()]))"
     )
-    left = run(
-        sys.executable, "-c", program, variables=fork_without(tmp_path, f"extensions/{deleted}")
-    ).stdout
+    fork = fork_without(tmp_path, f"extensions/{deleted}")
+    # Git leaves this behind when it deletes a folder.
+    (tmp_path / "fork/src/lightning_byoc/extensions" / deleted / "__pycache__").mkdir(parents=True)
+    left = run(sys.executable, "-c", program, variables=fork).stdout
     assert set(json.loads(left)) == set(EXTENSIONS) - {deleted}
+
+
+@pytest.mark.parametrize("broken", ["extensions/__init__.py", "extensions/fsdp/__init__.py"])
+def test_an_extension_that_cannot_be_imported_is_not_taken_for_a_deleted_one(job, tmp_path, broken):
+    fork = fork_without(tmp_path)
+    with (tmp_path / "fork/src/lightning_byoc" / broken).open("a") as file:
+        file.write("import a_missing_library\n")
+    reason = job(SHORT | {"strategy": "fsdp"}, variables=fork, cold=True).fail()
+    assert "No module named 'a_missing_library'" in reason and broken in reason

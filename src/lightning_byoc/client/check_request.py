@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from lightning_byoc.client.request import Request
-from lightning_byoc.launch.preflight import check_job
+from lightning_byoc.launch.preflight import check_job, with_extensions
 from lightning_byoc.launch.script import find_script
 from lightning_byoc.sagemaker.cluster import Cluster
 from lightning_byoc.sagemaker.failure import Failure, JobError
@@ -36,7 +36,7 @@ def check(request: Request, more: Mapping[str, str] | None = None) -> None:
         platform=platform,
         source_dir=request.source_dir or root,
     )
-    if find_script(job):
+    if find_script(job := with_extensions(job)):
         return
     if request.sharded and len(cluster.training_hosts) < len(cluster.hosts):
         raise JobError(

@@ -13,11 +13,12 @@ from lightning_byoc.data.sharding import is_sharded
 from lightning_byoc.data.stream_loader import StreamLoader, is_stateful
 from lightning_byoc.runtime.distributed import DistContext
 from lightning_byoc.sagemaker.failure import JobError
-from lightning_byoc.worker import Worker
+from lightning_byoc.sagemaker.job import Job
+from lightning_byoc.sagemaker.settings import Settings
 
 
 def distribute(
-    loader: Any, split: str, worker: Worker, ranks: DistContext, seed: int, may_split: bool
+    loader: Any, split: str, job: Job, settings: Settings, ranks: DistContext, seed: int, may_split: bool
 ) -> Loader:
     """`split` is train, validation or test. Every rank must call this.
 
@@ -43,7 +44,7 @@ def distribute(
         size = sized_len(loader.dataset) or 0
     else:
         size = order.size if training else len(order.for_epoch(0))
-    sharded = is_sharded(loader.dataset, size, worker, ranks)
+    sharded = is_sharded(loader.dataset, size, job, settings, ranks)
     ranks_per_shard = ranks.per_host if sharded else ranks.world
     if ranks_per_shard % ranks.model_parallel_size:
         raise JobError(

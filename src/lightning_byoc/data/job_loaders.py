@@ -21,23 +21,23 @@ from lightning_byoc.data.distribute import distribute
 from lightning_byoc.data.loaders import IndexedLoader, Loader
 from lightning_byoc.data.moved_folder import with_moved_folder
 from lightning_byoc.data.view import users_own
-from lightning_byoc.runtime import extension
 from lightning_byoc.runtime.distributed import DistContext
+from lightning_byoc.runtime.extension import extensions_of
 from lightning_byoc.runtime.protocols import StateDict
 from lightning_byoc.runtime.seeds import derive_seed, seeded
 from lightning_byoc.sagemaker.failure import JobError
-from lightning_byoc.worker import Worker
+from lightning_byoc.sagemaker.job import Job
+from lightning_byoc.sagemaker.settings import Settings
 
 
 class JobLoaders:
-    def __init__(self, trainer: Trainer, worker: Worker, ranks: DistContext) -> None:
+    def __init__(self, trainer: Trainer, job: Job, settings: Settings, ranks: DistContext) -> None:
         self._trainer, self._ranks = trainer, ranks
-        self._worker, self.may_split = worker, distributes_samplers(trainer)
+        self._job, self._settings = job, settings
+        self.may_split = distributes_samplers(trainer)
         # The order of the samples and all other random numbers derive from this. A script may set its own.
-        self.seed = worker.settings.seed
-        folders = {name: channel.folder for name, channel in worker.job.channels.items()} | {
-            "": worker.job.source_dir
-        }
+        self.seed = settings.seed
+        folders = {name: channel.folder for name, channel in job.channels.items()} | {"": job.source_dir}
         self._folders = {name: str(folder.resolve()) for name, folder in folders.items()}
         self._in_use: list[Loader] = []
 
@@ -63,15 +63,17 @@ class JobLoaders:
         """Wrap one of the user's loaders. Every rank must call this."""
         trainer = self._trainer
         split = "train" if trainer.training else "test" if trainer.testing else "validation"
-        loader = distribute(users_own(original), split, self._worker, self._ranks, self.seed, self.may_split)
+        loader = distribute(
+            users_own(original), split, self._job, self._settings, self._ranks, self.seed, self.may_split
+        )
         step = getattr(trainer.lightning_module, "training_step" if trainer.training else f"{split}_step")
         loader.counts_on_yield = is_param_in_hook_signature(step, "dataloader_iter", explicit=True)
         if trainer.training:
             loader.needs_real_filler = needs_real_filler or loader.counts_on_yield
             # Skipping takes a collective, so one rank's own collate_fn must not decide it.
             loader.may_skip = any(self._ranks.gather(loader.may_skip))
-            for installed in extension.installed():
-                installed.adapt_loader(loader, loader_epoch(trainer))
+            for extension in extensions_of(self._job):
+                extension.adapt_loader(loader, loader_epoch(trainer))
         return loader
 
     def begin_epoch(self) -> None:

@@ -16,15 +16,17 @@ from lightning_byoc.data.sampler import EpochSampler
 from lightning_byoc.data.shard_plan import ShardPlan
 from lightning_byoc.runtime.checksums import bit_sum
 from lightning_byoc.runtime.distributed import DistContext
+from lightning_byoc.runtime.protocols import JobLoader
 from lightning_byoc.runtime.seeds import derive_seed, drop_spare_normal
 from lightning_byoc.runtime.stopwatch import Part
 
 
-class Loader:
+class Loader(JobLoader):
     """It knows how far the epoch has got, and what each batch weighs."""
 
     # Where the container decides the order of the samples.
     order: EpochSampler | None = None
+    ranks: DistContext
 
     def __init__(self, original: Any, ranks: DistContext, training: bool) -> None:
         self.original, self.ranks, self.training = original, ranks, training

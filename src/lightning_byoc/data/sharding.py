@@ -10,15 +10,15 @@ from torch import Tensor
 from lightning_byoc.runtime.checksums import checksum
 from lightning_byoc.runtime.distributed import DistContext
 from lightning_byoc.runtime.seeds import seeded
-from lightning_byoc.sagemaker.job import SOURCE_CHANNEL
-from lightning_byoc.worker import Worker
+from lightning_byoc.sagemaker.job import SOURCE_CHANNEL, Job
+from lightning_byoc.sagemaker.settings import Settings
 
 _COMPARED_SAMPLES, _DEPTH = 16, 6
 
 
-def is_sharded(dataset: Any, size: int, worker: Worker, ranks: DistContext) -> bool:
+def is_sharded(dataset: Any, size: int, job: Job, settings: Settings, ranks: DistContext) -> bool:
     """`size` is the number of samples. Every rank must call this."""
-    job, not_data = worker.job, (SOURCE_CHANNEL, worker.settings.resume_from)
+    not_data = (SOURCE_CHANNEL, settings.resume_from)
     kinds = {channel.sharded for name, channel in job.channels.items() if name not in not_data}
     if len(kinds) < 2 or ranks.world == ranks.per_host:
         return kinds == {True}

@@ -1,27 +1,12 @@
 """Optional features. Each is a folder that a fork can delete, and so is this package as a whole."""
 
-from contextlib import suppress
+import pkgutil
+from importlib import import_module
 
 from lightning_byoc.runtime.extension import Extension
 
-EXTENSIONS: list[Extension] = []
 
-with suppress(ImportError):
-    from lightning_byoc.extensions.fsdp import FSDP
-
-    EXTENSIONS.append(FSDP())
-
-with suppress(ImportError):
-    from lightning_byoc.extensions.pipeline import Pipeline
-
-    EXTENSIONS.append(Pipeline())
-
-with suppress(ImportError):
-    from lightning_byoc.extensions.tensor_parallel import TensorParallel
-
-    EXTENSIONS.append(TensorParallel())
-
-with suppress(ImportError):
-    from lightning_byoc.extensions.data_hosts import DataHosts
-
-    EXTENSIONS.append(DataHosts())
+def find_extensions() -> tuple[Extension, ...]:
+    """Each folder here names its class as EXTENSION. An error in importing one is the job's failure."""
+    folders = [it.name for it in pkgutil.iter_modules(__path__) if it.ispkg]
+    return tuple(import_module(f"{__name__}.{name}").EXTENSION() for name in folders)

@@ -17,7 +17,7 @@ from lightning_byoc.frontends.validate import check_recipe, defines
 from lightning_byoc.inference.recipe_module import find_classes, import_recipe, source_files
 from lightning_byoc.inference.script_code import ScriptCode
 from lightning_byoc.inference.signatures import Parameter, parameters_of
-from lightning_byoc.runtime import extension
+from lightning_byoc.runtime.extension import extensions_of, strategy_extension
 from lightning_byoc.runtime.seeds import seed_all
 from lightning_byoc.sagemaker.changes import RESULT_SETTINGS
 from lightning_byoc.sagemaker.failure import JobError
@@ -144,14 +144,14 @@ def resolve_recipe(job: Job) -> ResolvedRecipe:
     defaults = {canonical(key): as_text(value) for key, value in getattr(module, "DEFAULTS", {}).items()}
     for key in defaults.keys() & {"recipe", "task", "data-group"}:
         raise JobError(f"DEFAULTS cannot set '{key}', which is needed before the recipe is imported.")
-    for installed in extension.installed():
-        defaults |= installed.defaults(job)
+    for extension in extensions_of(job):
+        defaults |= extension.defaults(job)
     given = defaults | asked
     settings = Settings.read(given)
-    extension.for_strategy(settings)
+    strategy_extension(job, settings)
     model_class, data_class = find_classes(module, settings.model_class, settings.data_class)
     model, data, trainer = parameters_of(model_class), parameters_of(data_class), parameters_of(Trainer)
-    _refuse_unknown(settings, {"model": model, "data": data, "trainer": trainer})
+    _refuse_unknown(job, settings, {"model": model, "data": data, "trainer": trainer})
     if (key := "trainer.val-check-interval") in given:
         # Lightning also takes a time here, which each rank would read off its own clock.
         convert(key, given[key], int | float)
@@ -176,8 +176,8 @@ def resolve_recipe(job: Job) -> ResolvedRecipe:
         },
     )
     check_recipe(settings, model_class, data_class)
-    for installed in extension.installed():
-        installed.check_model(settings, model_class, recipe.batch_size)
+    for extension in extensions_of(job):
+        extension.check_model(settings, model_class, recipe.batch_size)
     return recipe
 
 
@@ -193,15 +193,15 @@ def _classes_of_script(
     return module, {key: code.build_arguments(exact[key], given) for key in ("arguments", "data_arguments")}
 
 
-def container_values(settings: Settings) -> dict[str, Any]:
+def container_values(job: Job, settings: Settings) -> dict[str, Any]:
     values = {key: getattr(settings, name) for key, name in SETTING_FIELDS.items()}
-    for installed in extension.installed():
-        values |= installed.hyperparameters(settings)
+    for extension in extensions_of(job):
+        values |= extension.hyperparameters(settings)
     return values
 
 
-def _refuse_unknown(settings: Settings, owners: Mapping[str, Mapping[str, Parameter]]) -> None:
-    known = {*container_values(settings), *owners["model"], *owners["data"]}
+def _refuse_unknown(job: Job, settings: Settings, owners: Mapping[str, Mapping[str, Parameter]]) -> None:
+    known = {*container_values(job, settings), *owners["model"], *owners["data"]}
     known |= {f"{prefix}.{name}" for prefix, parameters in owners.items() for name in parameters}
     for key in settings.given:
         name = key.removeprefix("trainer.")
@@ -231,7 +231,7 @@ def _arguments(
     """A trained model has `recorded` its arguments as JSON, and those that JSON would change as `exact`."""
     given = settings.given
     folders = _folders(job, settings, parameters if prefix == "data" else {})
-    containers, arguments = container_values(settings), {}
+    containers, arguments = container_values(job, settings), {}
     for name, parameter in parameters.items():
         if key := next((key for key in (f"{prefix}.{name}", name) if key in given), None):
             arguments[parameter.name] = convert(key, given[key], parameter.type)

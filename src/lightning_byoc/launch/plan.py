@@ -20,7 +20,7 @@ from lightning_byoc.launch.working_folder import (
     remove_outputs,
     with_working_folder,
 )
-from lightning_byoc.runtime import extension
+from lightning_byoc.runtime.extension import strategy_extension
 from lightning_byoc.sagemaker.archives import own_files
 from lightning_byoc.sagemaker.distribution import distribution_notes, mpi_processes_per_host
 from lightning_byoc.sagemaker.failure import Failure, JobError
@@ -71,7 +71,7 @@ def launch_settings(job: Job) -> Settings:
 
 def make_plan(job: Job, scratch: Path, cleanup: ExitStack) -> Plan | Failure:
     """`cleanup` is closed when the job has ended."""
-    job = preflight.with_writable_outputs(job, scratch)
+    job = preflight.with_writable_outputs(preflight.with_extensions(job), scratch)
     if script := find_script(job):
         enter_source(job, scratch, may_replace_lightning=True)
         preload([])
@@ -157,7 +157,7 @@ def _recipe_plan(job: Job, settings: Settings, gpus: int) -> Plan:
         return replace(plan, work=_predict, publish=partial(unfinished.replace, predictions_file(job)))
     fits = settings.task == "fit"
     if job.cluster.node_rank == 0:
-        chosen = extension.for_strategy(settings)
+        chosen = strategy_extension(job, settings)
         shape = f"{job.cluster.num_nodes} host(s) x {processes} process(es)"
         device = "GPUs with NCCL" if gpus else "CPUs with gloo"
         for note in distribution_notes(job, chosen.title, chosen.defaults(job)):

@@ -6,13 +6,21 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from lightning_byoc.runtime import extension
+from lightning_byoc.runtime.extension import extensions_of, strategy_extension
 from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.sagemaker.job import Job
 from lightning_byoc.sagemaker.scoring import MODEL_CHANNEL, SCORING_TASKS, scored_channel
 from lightning_byoc.sagemaker.settings import Settings
 from lightning_byoc.sagemaker.sync import IGNORED
 from lightning_byoc.worker import Work
+
+
+def with_extensions(job: Job) -> Job:
+    if not Path(__file__).parents[1].joinpath("extensions", "__init__.py").is_file():
+        return job  # a fork may delete the folder
+    from lightning_byoc.extensions import find_extensions
+
+    return replace(job, extensions=find_extensions())
 
 
 def with_writable_outputs(job: Job, scratch: Path) -> Job:
@@ -33,7 +41,7 @@ def with_writable_outputs(job: Job, scratch: Path) -> Job:
 
 def check_job(job: Job, settings: Settings, processes: int | None = None) -> None:
     """`processes` is the number on each host, once the GPUs have been counted."""
-    extension.for_strategy(settings)
+    strategy_extension(job, settings)
     if job.command and "recipe" in job.hyperparameters:
         raise JobError("the job has both a recipe and a script's command. Give only one of them.")
     if job.command and job.cluster.data_hosts:
@@ -49,13 +57,13 @@ def check_job(job: Job, settings: Settings, processes: int | None = None) -> Non
             raise JobError(f"channel '{MODEL_CHANNEL}' is ShardedByS3Key, but every host needs all of it.")
     if job.cluster.data_hosts:
         helper_work(job)
-    for installed in extension.installed():
-        installed.check_job(job, settings, processes)
+    for extension in extensions_of(job):
+        extension.check_job(job, settings, processes)
 
 
 def helper_work(job: Job) -> Work:
-    for installed in extension.installed():
-        if work := installed.helper_work(job):
+    for extension in extensions_of(job):
+        if work := extension.helper_work():
             return work
     raise JobError("data-group needs its folder in lightning_byoc/extensions, which this installation lacks.")
 

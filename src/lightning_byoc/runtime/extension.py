@@ -1,16 +1,15 @@
 """How an optional feature joins the core. The features themselves are in `extensions/`."""
 
-from functools import cache
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any, NoReturn
 
+from lightning_byoc.runtime.protocols import JobLoader, JobStrategy
 from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.sagemaker.job import Job
 from lightning_byoc.sagemaker.settings import Settings
-from lightning_byoc.worker import Work
 
-if TYPE_CHECKING:
-    from lightning_byoc.data.loaders import Loader
-    from lightning_byoc.training.strategy import SampleWeightedDDP
+# It takes the arguments of the DDP strategy that it replaces.
+MakeStrategy = Callable[..., JobStrategy]
 
 
 class Extension:
@@ -34,29 +33,24 @@ class Extension:
     def check_model(self, settings: Settings, model_class: type, batch_size: Any = None) -> None:
         """Raise JobError if the user's model cannot work."""
 
-    def strategy_class(self, settings: Settings, world: int) -> "type[SampleWeightedDDP] | None":
+    def strategy_class(self, settings: Settings, world: int) -> MakeStrategy | None:
         """The strategy that takes the place of DDP."""
         return None
 
-    def helper_work(self, job: Job) -> Work | None:
-        """What this host runs for as long as the others train, if it does not train itself."""
+    def helper_work(self) -> Callable[[Any], NoReturn] | None:
+        """What the worker of a host that does not train runs, for as long as the others do."""
         return None
 
-    def adapt_loader(self, loader: "Loader", made_in_epoch: int) -> None:
+    def adapt_loader(self, loader: JobLoader, made_in_epoch: int) -> None:
         """Change how a training loader gets its batches."""
 
 
-@cache
-def installed() -> list[Extension]:
-    try:
-        from lightning_byoc.extensions import EXTENSIONS
-    except ImportError:  # a fork may delete the folder
-        return []
-    return EXTENSIONS
+def extensions_of(job: Job) -> tuple[Extension, ...]:
+    return job.extensions
 
 
-def for_strategy(settings: Settings) -> Extension:
-    offered = {"ddp": Extension()} | {it.strategy: it for it in installed() if it.strategy}
+def strategy_extension(job: Job, settings: Settings) -> Extension:
+    offered = {"ddp": Extension()} | {it.strategy: it for it in extensions_of(job) if it.strategy}
     if settings.strategy not in offered:
         raise JobError(
             f"hyperparameter 'strategy' cannot be {settings.strategy!r}. This installation has "

@@ -39,6 +39,27 @@ class JobStrategy(Protocol):
         """Whether the flag is set on any rank that must run this evaluation step with this one."""
 
 
+class JobLoader:
+    """What the Trainer iterates over in place of a user's loader. data/ has the kinds."""
+
+    original: Any
+    ranks: Any
+    # Whether the user's loader has a state of its own, from which it resumes.
+    restores_itself = False
+
+
+class TrainingData(Protocol):
+    """All the loaders of one Trainer, and their place in the epoch."""
+
+    seed: int
+
+    def state_dict(self) -> StateDict: ...
+
+    def bookmarks(self) -> list[Any]: ...
+
+    def seek(self, saved: StateDict, bookmarks: list[Any]) -> bool: ...
+
+
 class Stateful(Protocol):
     """A part of the job whose state is the same on every rank."""
 

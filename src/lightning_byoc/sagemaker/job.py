@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from lightning_byoc.sagemaker.cluster import Cluster, read_config
 from lightning_byoc.sagemaker.command import COMMAND_KEY, Command
@@ -51,6 +52,8 @@ class Job:
     # Whether code came with the job. `source_dir` is where `recipe` is looked up, either way.
     has_source: bool = False
     source_dir: Path = field(default_factory=Path.cwd)
+    # The optional features that the supervisor found. runtime/extension.py gives them their type.
+    extensions: tuple[Any, ...] = ()
 
     @property
     def program(self) -> str | None:

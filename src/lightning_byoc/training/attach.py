@@ -1,5 +1,7 @@
 """Attach the container to a Trainer, whoever built it."""
 
+from typing import Any
+
 from lightning import Trainer
 from lightning.pytorch.callbacks import EarlyStopping
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
@@ -10,8 +12,8 @@ from lightning_byoc.compat.metrics import redirect_logging
 from lightning_byoc.compat.trainer import callbacks_of, ddp_options, replace_strategy, wrap_run
 from lightning_byoc.data.job_loaders import JobLoaders
 from lightning_byoc.data.view import view_of
-from lightning_byoc.runtime import extension
 from lightning_byoc.runtime.distributed import DistContext
+from lightning_byoc.runtime.extension import strategy_extension
 from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.training.metrics import MetricAggregator
 from lightning_byoc.training.run import Run
@@ -29,12 +31,12 @@ def attach(
     """
     settings = worker.settings
     _check(trainer, ranks)
-    loaders = JobLoaders(trainer, worker, ranks)
+    loaders = JobLoaders(trainer, worker.job, settings, ranks)
     metrics = MetricAggregator(trainer, ranks, loaders, settings.monitor)
     strategy_class = (
-        extension.for_strategy(settings).strategy_class(settings, ranks.world) or SampleWeightedDDP
+        strategy_extension(worker.job, settings).strategy_class(settings, ranks.world) or SampleWeightedDDP
     )
-    strategy = strategy_class(settings, ranks, loaders, metrics, ddp_options(trainer.strategy))
+    strategy: Any = strategy_class(settings, ranks, loaders, metrics, ddp_options(trainer.strategy))
     run = Run(trainer, worker, ranks, strategy, loaders, metrics, fingerprint or Fingerprint())
 
     replace_strategy(trainer, strategy)

@@ -15,9 +15,10 @@ import torch
 import zmq
 
 from lightning_byoc.data.batches import BatchRequest, Loaded
-from lightning_byoc.data.loaders import IndexedLoader, Loader
+from lightning_byoc.data.loaders import IndexedLoader
 from lightning_byoc.extensions.data_hosts.codec import Codec
 from lightning_byoc.runtime.distributed import DistContext
+from lightning_byoc.runtime.protocols import JobLoader
 from lightning_byoc.sagemaker.failure import JobError
 
 # How many batches each data worker has on order, over all trainers. This bounds the memory on both sides.
@@ -43,7 +44,7 @@ class DataHostClient:
         self._numbers, self._job_id = itertools.count(), ranks.cluster.job_id.encode()
         self._compared = ranks.rank != 0
 
-    def take_over(self, loader: Loader, made_in_epoch: int) -> None:
+    def take_over(self, loader: JobLoader, made_in_epoch: int) -> None:
         """The data hosts call `train_dataloader` as it was called here, in the same epoch."""
         if not isinstance(loader, IndexedLoader):
             raise JobError("data-group needs the train data as a DataLoader over a map-style dataset.")

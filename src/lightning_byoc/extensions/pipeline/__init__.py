@@ -4,15 +4,12 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from lightning_byoc.extensions.pipeline.options import PipelineOptions
-from lightning_byoc.runtime.extension import Extension
+from lightning_byoc.runtime.extension import Extension, MakeStrategy
 from lightning_byoc.sagemaker.distribution import mp_parameters
 from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.sagemaker.job import Job
 from lightning_byoc.sagemaker.settings import Settings, read_fields
 from lightning_byoc.sagemaker.values import as_text
-
-if TYPE_CHECKING:
-    from lightning_byoc.training.strategy import SampleWeightedDDP
 
 # The settings of SageMaker's retired model-parallel library that mean the same here, with its defaults.
 _MP_DEFAULTS = {"partitions": 1, "microbatches": 1, "pipeline": "interleaved"}
@@ -73,7 +70,10 @@ class Pipeline(Extension):
         if isinstance(batch_size, int):
             options.check_batch_size(batch_size)
 
-    def strategy_class(self, settings: Settings, world: int) -> "type[SampleWeightedDDP] | None":
+    def strategy_class(self, settings: Settings, world: int) -> MakeStrategy | None:
         from lightning_byoc.extensions.pipeline.strategy import PipelineStrategy
 
         return PipelineStrategy if PipelineOptions.in_effect(settings).partitions > 1 else None
+
+
+EXTENSION = Pipeline

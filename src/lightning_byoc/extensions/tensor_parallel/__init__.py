@@ -1,15 +1,13 @@
 """`strategy=tensor-parallel`: the model splits itself, as it does under Lightning's ModelParallelStrategy."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from pydantic import PositiveInt
 
-from lightning_byoc.runtime.extension import Extension
+from lightning_byoc.runtime.extension import Extension, MakeStrategy
 from lightning_byoc.sagemaker.settings import Settings, read_fields
-
-if TYPE_CHECKING:
-    from lightning_byoc.training.strategy import SampleWeightedDDP
 
 
 @dataclass(frozen=True)
@@ -28,7 +26,10 @@ class TensorParallel(Extension):
             return {}
         return {"tensor-parallel-size": read_fields(MeshOptions, settings.given).tensor_parallel_size}
 
-    def strategy_class(self, settings: Settings, world: int) -> "type[SampleWeightedDDP] | None":
+    def strategy_class(self, settings: Settings, world: int) -> MakeStrategy | None:
         from lightning_byoc.extensions.tensor_parallel.strategy import TensorParallelStrategy
 
-        return TensorParallelStrategy
+        return partial(TensorParallelStrategy, read_fields(MeshOptions, settings.given).tensor_parallel_size)
+
+
+EXTENSION = TensorParallel

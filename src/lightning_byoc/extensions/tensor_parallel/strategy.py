@@ -18,17 +18,15 @@ from lightning_byoc.compat.trainer import materialize, set_device_mesh
 from lightning_byoc.extensions._dtensors import DTensorStrategy
 from lightning_byoc.extensions._model_parallel import has_weights
 from lightning_byoc.extensions._paging import WeightPager
-from lightning_byoc.extensions.tensor_parallel import MeshOptions
 from lightning_byoc.runtime.distributed import NO_TIMEOUT
 from lightning_byoc.sagemaker.failure import JobError
-from lightning_byoc.sagemaker.settings import read_fields
 
 
 class TensorParallelStrategy(DTensorStrategy):
-    def __init__(self, *arguments: Any) -> None:
+    def __init__(self, size: int | None, *arguments: Any) -> None:
         super().__init__(*arguments)
         ranks = self._ranks
-        size = read_fields(MeshOptions, self._settings.given).tensor_parallel_size or ranks.per_host
+        size = size or ranks.per_host
         if ranks.world % size:
             raise JobError(f"tensor-parallel-size is {size}, which does not divide {ranks.world} rank(s).")
         ranks.model_parallel_size, ranks.repeats_steps = size, True

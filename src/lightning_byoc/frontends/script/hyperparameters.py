@@ -11,13 +11,13 @@ from lightning import Trainer
 from lightning_byoc.checkpoints.fingerprint import Fingerprint
 from lightning_byoc.frontends.recipe import container_values
 from lightning_byoc.inference.signatures import parameters_of
-from lightning_byoc.runtime import extension
+from lightning_byoc.runtime.extension import extensions_of
 from lightning_byoc.sagemaker.changes import RESULT_SETTINGS
 from lightning_byoc.sagemaker.command import named_arguments
 from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.sagemaker.job import Job
 from lightning_byoc.sagemaker.log_lines import say
-from lightning_byoc.sagemaker.settings import Settings
+from lightning_byoc.sagemaker.settings import SETTING_FIELDS, Settings
 from lightning_byoc.sagemaker.values import canonical, convert, unquote
 
 _CLUSTERS_OWN = ("accelerator", "devices", "num-nodes", "strategy")
@@ -35,11 +35,11 @@ def script_settings(job: Job) -> Settings:
         raise JobError(f"the module '{command.target}' is neither in the job's source nor installed.")
     if not (command.is_module or (job.source_dir / top).is_file()):
         raise JobError(f"the script '{command.target}' is not in the job's source.")
-    for installed in extension.installed():
-        given = installed.defaults(job) | given
+    for extension in extensions_of(job):
+        given = extension.defaults(job) | given
     settings = Settings.read(given)
     trainers = {f"trainer.{name}" for name in parameters_of(Trainer) if name not in _CLUSTERS_OWN}
-    known = container_values(settings).keys() - _RECIPES_OWN | trainers | command.placeholders
+    known = container_values(job, settings).keys() - _RECIPES_OWN | trainers | command.placeholders
     for key in given.keys() - known:
         if key.removeprefix("trainer.") in _CLUSTERS_OWN:
             raise JobError(f"hyperparameter '{key}' is refused: the cluster sets it.")
@@ -62,8 +62,9 @@ def placeholder_values(job: Job) -> dict[str, str]:
 def trainer_overrides(settings: Settings) -> dict[str, Any]:
     """The arguments that the job gives, and that win over the script's."""
     own = {"epochs": "max_epochs", "max-steps": "max_steps", "precision": "precision"}
-    values = container_values(settings)
-    return {name: values[key] for key, name in own.items() if key in settings.given} | {
+    return {
+        name: getattr(settings, SETTING_FIELDS[key]) for key, name in own.items() if key in settings.given
+    } | {
         parameter.name: convert(key, settings.given[key], parameter.type)
         for name, parameter in parameters_of(Trainer).items()
         if (key := f"trainer.{name}") in settings.given

@@ -32,8 +32,8 @@ from lightning_byoc.frontends.script.export import ScriptExport
 from lightning_byoc.frontends.script.guards import OWN_PROCESSES
 from lightning_byoc.frontends.script.kept_files import KeptFiles
 from lightning_byoc.inference.construction import ConstructorLog
-from lightning_byoc.runtime import extension
 from lightning_byoc.runtime.distributed import DistContext, outside_a_job
+from lightning_byoc.runtime.extension import extensions_of
 from lightning_byoc.runtime.seeds import derive_seed, seed_all
 from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.sagemaker.sync import IGNORED, marker
@@ -180,8 +180,8 @@ class ScriptTrainers:
 
     def _begin_fit(self, run: Run, files: CheckpointFiles, runs_file: Path) -> None:
         trainer, self.export = run.trainer, None
-        for installed in extension.installed():
-            installed.check_model(run.worker.settings, type(trainer.lightning_module))
+        for extension in extensions_of(run.worker.job):
+            extension.check_model(run.worker.settings, type(trainer.lightning_module))
         self._fits += 1
         run.checkpoints.subfolder, run.steps_before = fit_subfolder(self._fits), self._steps
         run.state.files = KeptFiles(trainer, run.worker, run.ranks, files, run.checkpoints.subfolder)
