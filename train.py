@@ -14,6 +14,7 @@ if __name__ == "__main__":
     # As a container's first process, Python would drop a SIGTERM that came during the imports below.
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
 
+from lightning_byoc.launch.command_errors import errors_as_messages
 from lightning_byoc.launch.environment import fabric_variables, network_interface, threads_per_worker
 from lightning_byoc.launch.supervisor import Supervisor
 from lightning_byoc.sagemaker.cluster import find_root, parse_cluster, read_config
@@ -110,8 +111,9 @@ def fit(worker: Worker) -> bool:
 if __name__ == "__main__":
     words = sys.argv[1:]
     if words[:1] == ["serve"]:  # an endpoint runs `docker run IMAGE serve`
-        from lightning_byoc.cli import main
+        with errors_as_messages("serve"):
+            from lightning_byoc.serving.serve import serve
 
-        main(words)
+            sys.exit(serve(words[1:]))
     # SDK v3's local mode passes no argument at all.
     sys.exit(train(words[1:] if words[:1] == ["train"] else words))

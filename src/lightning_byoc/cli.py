@@ -4,7 +4,7 @@ import argparse
 import sys
 from importlib import import_module
 
-from lightning_byoc.sagemaker.failure import JobError
+from lightning_byoc.launch.command_errors import errors_as_messages
 
 # Each command's function, and its line in `byoc --help`.
 _COMMANDS = {
@@ -23,15 +23,6 @@ _COMMANDS = {
     "fetch": ("client.aws.fetch:main", "download a SageMaker job's model and output"),
     "resume": ("client.aws.resume:main", "start a new SageMaker job from another's checkpoints"),
 }
-# The libraries that only some commands need, and the extra that brings each.
-_EXTRAS = {
-    "boto3": "cloud",
-    "botocore": "cloud",
-    "platformdirs": "cloud",
-    "optuna": "tune",
-    "fastapi": "serve",
-    "uvicorn": "serve",
-}
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -41,18 +32,7 @@ def main(arguments: list[str] | None = None) -> None:
     for name, (_, summary) in _COMMANDS.items():
         commands.add_parser(name, help=summary)
     command = parser.parse_args(arguments[:1]).command
-    try:
+    with errors_as_messages(command):
         # Only the command that runs is imported, so `byoc --help` is quick and a fork can delete the rest.
         module, _, function = _COMMANDS[command][0].partition(":")
         sys.exit(getattr(import_module(f"lightning_byoc.{module}"), function)(arguments[1:]))
-    except ModuleNotFoundError as error:
-        missing = error.name or ""
-        if missing.startswith("lightning_byoc."):
-            sys.exit(f"byoc {command} needs {missing}, which was removed from this installation.")
-        if missing not in _EXTRAS:
-            raise
-        sys.exit(f"byoc {command} needs {missing}: pip install 'lightning-byoc[{_EXTRAS[missing]}]'")
-    except (JobError, OSError) as error:
-        sys.exit(f"byoc {command}: {error}")
-    except KeyboardInterrupt:
-        sys.exit(f"byoc {command}: interrupted.")

@@ -22,17 +22,15 @@ from lightning_byoc.checkpoints.serialization import Unsaveable, from_plain, to_
 from lightning_byoc.checkpoints.staging import copy_to_cpu
 from lightning_byoc.compat.loops import evaluation_loaders, loaders_in_use
 from lightning_byoc.compat.trainer import datamodule_of
-from lightning_byoc.data.loaders import Loader
-from lightning_byoc.data.stream_loader import StreamLoader, is_stateful
 from lightning_byoc.runtime.checksums import checksum
 from lightning_byoc.runtime.distributed import DistContext
 from lightning_byoc.runtime.inspection import attributes_set_by
-from lightning_byoc.runtime.protocols import StateDict
+from lightning_byoc.runtime.protocols import JobLoader, StateDict
 
 _LOADING = frozenset(
     {"__getitem__", "__getitems__", "__iter__", "__next__", "__len__", "__call__", "forward"}
 )
-_NOT_DATA = (type, ModuleType, Tensor, Trainer, LightningModule, LightningDataModule, Callback, Loader)
+_NOT_DATA = (type, ModuleType, Tensor, Trainer, LightningModule, LightningDataModule, Callback, JobLoader)
 # How far to follow attributes from a loader, and how many items of a container to look at.
 _DEPTH, _ITEMS = 6, 30
 # A value with more numbers than this is data, and does not belong in a checkpoint.
@@ -133,8 +131,7 @@ class DataSettings:
         seen = set(map(id, model.modules()))
         for path, loader in loaders:
             # Persistent workers never see what a hook assigns, and a stream with a state restores itself.
-            has_own_state = isinstance(loader, StreamLoader) and is_stateful(loader.original)
-            if has_own_state or getattr(loader.original, "persistent_workers", False):
+            if loader.restores_itself or getattr(loader.original, "persistent_workers", False):
                 list(_walk([(path, loader.original)], seen))
         originals = [(path, loader.original) for path, loader in loaders]
         # The validation loaders come last, because a restarted job may not have made them yet.

@@ -5,7 +5,6 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from lightning import Trainer
 from lightning.pytorch.callbacks import Timer
 
 from lightning_byoc.checkpoints.latest import LoadedCheckpoint, find_latest
@@ -13,12 +12,11 @@ from lightning_byoc.checkpoints.resume_state import ResumeState
 from lightning_byoc.checkpoints.writer import CheckpointWriter
 from lightning_byoc.compat.patching import patch_method
 from lightning_byoc.compat.trainer import callbacks_of
-from lightning_byoc.runtime.distributed import DistContext
-from lightning_byoc.runtime.heartbeat import STOP_SECONDS
-from lightning_byoc.runtime.protocols import JobStrategy
+from lightning_byoc.runtime.heartbeat import STOP_SECONDS, Heartbeat
 from lightning_byoc.runtime.stopwatch import Part
+from lightning_byoc.sagemaker.job import Job
 from lightning_byoc.sagemaker.log_lines import resuming_line
-from lightning_byoc.worker import Worker
+from lightning_byoc.sagemaker.settings import Settings
 
 # With no cadence given: this often, or less often if saving would take over 2% of the time.
 _DEFAULT_SECONDS, _SAVING_SHARE = 60, 0.02
@@ -36,12 +34,15 @@ class Stopped(BaseException):
 
 
 class CheckpointManager:
-    def __init__(
-        self, trainer: Trainer, worker: Worker, ranks: DistContext, strategy: JobStrategy, state: ResumeState
-    ) -> None:
-        self._trainer, self._ranks, self._strategy, self._state = trainer, ranks, strategy, state
-        self._job, self._settings, self._heartbeat = worker.job, worker.settings, worker.heartbeat
-        self._writer = CheckpointWriter(worker.job.checkpoint_dir, 0, ())
+    def __init__(self, state: ResumeState, job: Job, settings: Settings, heartbeat: Heartbeat) -> None:
+        self._trainer, self._ranks, self._strategy, self._state = (
+            state.trainer,
+            state.ranks,
+            state.strategy,
+            state,
+        )
+        self._job, self._settings, self._heartbeat = job, settings, heartbeat
+        self._writer = CheckpointWriter(job.checkpoint_dir, 0, ())
         self.subfolder = ""
         self._resuming: LoadedCheckpoint | None = None
         self._first_load = ExitStack()

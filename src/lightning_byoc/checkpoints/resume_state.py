@@ -25,9 +25,15 @@ from lightning_byoc.checkpoints.serialization import (
 )
 from lightning_byoc.checkpoints.staging import StagingBuffer, copy_to_cpu
 from lightning_byoc.compat.checkpoints import dump_checkpoint, lottery_tickets, restore_again
-from lightning_byoc.data.job_loaders import JobLoaders
 from lightning_byoc.runtime.distributed import DistContext
-from lightning_byoc.runtime.protocols import JobStrategy, LocalFiles, RankStateful, StateDict, Stateful
+from lightning_byoc.runtime.protocols import (
+    JobStrategy,
+    LocalFiles,
+    RankStateful,
+    StateDict,
+    Stateful,
+    TrainingData,
+)
 from lightning_byoc.runtime.seeds import derive_seed, random_state, seed_all, seeded, set_random_state
 from lightning_byoc.sagemaker.failure import JobError
 
@@ -42,7 +48,7 @@ class ResumeState:
     trainer: Trainer
     ranks: DistContext
     strategy: JobStrategy
-    loaders: JobLoaders
+    loaders: TrainingData
     metrics: RankStateful
     history: Stateful
     best: Stateful

@@ -47,6 +47,7 @@ class StreamLoader(Loader):
     ) -> None:
         super().__init__(original, ranks, training)
         self._length, self._seed = steps, seed
+        self.restores_itself = is_stateful(original)
         # Only the collate function knows how many samples a batch holds: its first dimension may be time.
         self._is_counted = type(original) is DataLoader and original.batch_size is not None
         self._source = copy.copy(original) if self._is_counted else original
@@ -89,7 +90,7 @@ class StreamLoader(Loader):
     def _steps(self, epoch: int, position: int) -> Iterator[tuple[Any, BatchWeight]]:
         batches, filler, taken, latest = self._opened or self._open(epoch, position, None)
         self._opened = None
-        keeps_state = self.training and is_stateful(self.original)
+        keeps_state = self.training and self.restores_itself
         for step in itertools.count(position + 1):
             before = self._state() if keeps_state and taken else None
             batch, samples = next(batches, (filler, 0))

@@ -14,10 +14,13 @@ from lightning_byoc.checkpoints.fingerprint import Fingerprint
 from lightning_byoc.checkpoints.model_state import read_exported_state
 from lightning_byoc.frontends.old_names import alias_old_names
 from lightning_byoc.frontends.validate import check_recipe, defines
+from lightning_byoc.inference.model_files import changed_by_json
+from lightning_byoc.inference.no_mesh import mesh_config
 from lightning_byoc.inference.recipe_module import find_classes, import_recipe, source_files
 from lightning_byoc.inference.script_code import ScriptCode
 from lightning_byoc.inference.signatures import Parameter, parameters_of
 from lightning_byoc.runtime.extension import extensions_of, strategy_extension
+from lightning_byoc.runtime.protocols import StateDict
 from lightning_byoc.runtime.seeds import seed_all
 from lightning_byoc.sagemaker.changes import RESULT_SETTINGS
 from lightning_byoc.sagemaker.failure import JobError
@@ -28,6 +31,7 @@ from lightning_byoc.sagemaker.secret_values import MASK, masked_hyperparameters
 from lightning_byoc.sagemaker.settings import SETTING_FIELDS, Settings
 from lightning_byoc.sagemaker.values import as_text, canonical, convert
 
+_PLAIN = int | float | str | None
 # Trainer arguments that the container sets, with what to use in their place.
 _OWNED = {
     "accelerator": "the instance type",
@@ -96,6 +100,35 @@ class ResolvedRecipe:
 
     def source_files(self) -> dict[str, Path]:
         return source_files(self.settings.recipe, self.module, self.source_dir)
+
+    def describe(self, model: LightningModule, model_state: StateDict) -> tuple[StateDict, StateDict]:
+        """An export's `config.json`, and the arguments that JSON would change."""
+        parameters = {it.name: it for it in parameters_of(self.model_class).values()}
+        # Defaults are recorded too, so that a later change to them cannot alter this model.
+        plain = {name: it.default for name, it in parameters.items() if isinstance(it.default, _PLAIN)}
+        # As with load_from_checkpoint, a saved hyperparameter that training changed goes to the constructor.
+        saved = {
+            name: it for name, it in model_state.get("hyper_parameters", {}).items() if name in parameters
+        }
+        arguments = plain | self.model_arguments | saved
+        # A later job has channels of its own.
+        data_arguments = {name: it for name, it in self.data_arguments.items() if not name.endswith("_dir")}
+        name = self.settings.recipe
+        config = {
+            "recipe": Path(self.module.__file__ or name).resolve().name if name.endswith(".py") else name,
+            "model_class": self.settings.model_class or self.model_class.__name__,
+            "arguments": arguments,
+            "data_class": self.settings.data_class or self.data_class.__name__,
+            "data_arguments": data_arguments,
+            "seed": self.settings.seed,
+            # A plugin may have chosen double precision, which loading must know.
+            "precision": "64-true" if model.trainer.precision == "64-true" else self.settings.precision,
+            **mesh_config(model),
+        }
+        return config, {
+            "arguments": changed_by_json(arguments, self.model_class),
+            "data_arguments": changed_by_json(data_arguments, self.data_class),
+        }
 
     def fingerprint(self) -> Fingerprint:
         given: dict[str, Any] = {

@@ -1,33 +1,54 @@
 """The end of a training job: export the weights that were scored, and check that they load again."""
 
 from functools import partial
+from pathlib import Path
+from typing import Protocol
 
 import torch
 from lightning import Callback, LightningModule, Trainer
 
+from lightning_byoc.checkpoints.best_weights import BestWeights
 from lightning_byoc.checkpoints.consistency import check_finite
 from lightning_byoc.checkpoints.model_state import restore_data_state, restore_model_state
 from lightning_byoc.checkpoints.reparametrization import computed_weights
 from lightning_byoc.compat.trainer import callbacks_of, datamodule_of
-from lightning_byoc.frontends.recipe import ResolvedRecipe
 from lightning_byoc.inference.load import build_model
-from lightning_byoc.inference.model_files import describe_recipe, write_description
+from lightning_byoc.inference.model_files import write_description
 from lightning_byoc.inference.reload_check import describe_difference
 from lightning_byoc.inference.weights_file import write_weights
+from lightning_byoc.runtime.distributed import DistContext
+from lightning_byoc.runtime.protocols import JobStrategy, StateDict
 from lightning_byoc.sagemaker.model_folder import read_model_config, write_model_config
-from lightning_byoc.training.run import Run
+from lightning_byoc.worker import Worker
+
+
+class TrainedRun(Protocol):
+    trainer: Trainer
+    worker: Worker
+    ranks: DistContext
+    strategy: JobStrategy
+    best: BestWeights
+    stopped: bool
+
+    def finish(self) -> None: ...
+
+
+class ModelSource(Protocol):
+    def source_files(self) -> dict[str, Path]: ...
+
+    def describe(self, model: LightningModule, model_state: StateDict) -> tuple[StateDict, StateDict]: ...
 
 
 class ModelExport(Callback):
     """Every rank must call `write` and then `finish`. Only rank 0 writes files."""
 
-    def __init__(self, run: Run, recipe: ResolvedRecipe) -> None:
+    def __init__(self, run: TrainedRun, recipe: ModelSource) -> None:
         self._run, self._recipe, self._job = run, recipe, run.worker.job
         self._model = run.trainer.lightning_module
 
     def write(self) -> None:
         """Load the best weights into the model and write it, marked as not finished."""
-        run, best, monitor = self._run, self._run.best, self._recipe.settings.monitor
+        run, best, monitor = self._run, self._run.best, self._run.worker.settings.monitor
         best.choose()
         if best.step is not None:
             run.ranks.print(f"Exporting the weights of step {best.step}, the best by {monitor}.")
@@ -49,7 +70,7 @@ class ModelExport(Callback):
                     extra_files(folder)
         rest = write_weights(folder if is_first else None, best.weights, run.strategy.full_tensor)
         if is_first:
-            config, exact = describe_recipe(self._recipe, self._model, best.model_state)
+            config, exact = self._recipe.describe(self._model, best.model_state)
             code = self._recipe.source_files()
             write_description(folder, rest, best.model_state, code, config | progress, exact)
         # A stop is on a clock, and a split model may not fit in memory a second time.

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+from lightning.pytorch.utilities.data import extract_batch_size
 from pydantic_core import to_json
 from torch import Tensor
 
@@ -12,6 +13,13 @@ from lightning_byoc.sagemaker.failure import JobError
 
 class _OneNumber(JobError):
     pass
+
+
+def batch_size(batch: Any) -> int:
+    """Lightning's count knows only tensors."""
+    first = next(iter(batch.values())) if isinstance(batch, dict) else batch
+    is_texts = isinstance(first, list | tuple) and all(isinstance(item, str) for item in first)
+    return len(first) if is_texts else extract_batch_size(batch)
 
 
 def answers(output: Any, count: int, batch: Any, step: Callable[[Any], Any]) -> list[Any]:

@@ -7,18 +7,18 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch.distributed import HashStore, PrefixStore, Store, TCPStore  # type: ignore[attr-defined]
 from tqdm import tqdm
 
+from lightning_byoc.runtime.heartbeat import Heartbeat
 from lightning_byoc.runtime.stopwatch import Part, Stopwatch
 from lightning_byoc.sagemaker.addresses import listen
 from lightning_byoc.sagemaker.cluster import Cluster
 from lightning_byoc.sagemaker.log_lines import harmless
-from lightning_byoc.worker import Worker
 
 T = TypeVar("T")
 
@@ -72,6 +72,16 @@ def open_store(cluster: Cluster, hosting: bool) -> Store:
     return PrefixStore(cluster.job_id, store)
 
 
+class Member(Protocol):
+    """The worker that joins."""
+
+    @property
+    def on_gpus(self) -> bool: ...
+
+    @property
+    def heartbeat(self) -> Heartbeat: ...
+
+
 class DistContext:
     """Its collectives go through gloo, so they never wait for a GPU. Every rank must call them."""
 
@@ -91,7 +101,7 @@ class DistContext:
         # Whether steps hold collectives, so that every rank must run the same number of them.
         self.lockstep = False
 
-    def init_process_group(self, worker: Worker) -> None:
+    def init_process_group(self, worker: Member) -> None:
         on_gpus = worker.on_gpus
         # One process needs no port, but its code may still call torch.distributed.
         alone = self.world == 1 and len(self.cluster.hosts) == 1

@@ -10,8 +10,7 @@ from lightning import LightningModule
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import Tensor
 
-from lightning_byoc.frontends.scoring.predict_shard import batch_size
-from lightning_byoc.inference.unbatch import answers
+from lightning_byoc.inference.unbatch import answers, batch_size
 from lightning_byoc.sagemaker.bodies import CSV, JSON, JSON_LINES, NPY, numeric_instances, read_array
 
 

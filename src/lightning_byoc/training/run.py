@@ -46,7 +46,7 @@ class Run(Callback):
         self.state = ResumeState(
             trainer, ranks, strategy, loaders, metrics, self.reporter, self.best, fingerprint
         )
-        self.checkpoints = CheckpointManager(trainer, worker, ranks, strategy, self.state)
+        self.checkpoints = CheckpointManager(self.state, worker.job, worker.settings, worker.heartbeat)
         self.probe = RehearsalProbe(trainer, worker, ranks.rank)
         # The steps of a script's earlier fits.
         self.steps_before = 0

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from pydantic import PositiveInt
 
-from lightning_byoc.runtime.extension import Extension, MakeStrategy
+from lightning_byoc.runtime.extension import Extension
 from lightning_byoc.runtime.protocols import JobLoader
 from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.sagemaker.job import Job
 from lightning_byoc.sagemaker.scoring import SCORING_TASKS
 from lightning_byoc.sagemaker.settings import Settings, read_fields
-from lightning_byoc.worker import Work, Worker
+from lightning_byoc.worker import Worker
 
 if TYPE_CHECKING:
     from lightning_byoc.extensions.data_hosts.client import DataHostClient

@@ -1,7 +1,5 @@
 """`strategy=fsdp`: every rank holds a slice of each weight."""
 
-from typing import TYPE_CHECKING
-
 from lightning_byoc.runtime.extension import Extension, MakeStrategy
 from lightning_byoc.sagemaker.settings import Settings
 

@@ -1,7 +1,7 @@
 """`strategy=pipeline`: neighbouring ranks each hold one stage of the model, and pass microbatches along."""
 
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lightning_byoc.extensions.pipeline.options import PipelineOptions
 from lightning_byoc.runtime.extension import Extension, MakeStrategy

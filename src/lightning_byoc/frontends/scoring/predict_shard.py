@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from lightning.fabric.utilities.data import sized_len
-from lightning.pytorch.utilities.data import extract_batch_size
 from torch.utils.data import DataLoader, IterableDataset
 
+from lightning_byoc.inference.unbatch import batch_size
 from lightning_byoc.sagemaker.failure import JobError
 
 
@@ -86,10 +86,3 @@ class PredictShard:
         if self._folder and file.is_relative_to(self._folder):
             file = file.relative_to(self._folder)
         return file.as_posix()
-
-
-def batch_size(batch: Any) -> int:
-    """Lightning's count knows only tensors."""
-    first = next(iter(batch.values())) if isinstance(batch, dict) else batch
-    is_texts = isinstance(first, list | tuple) and all(isinstance(item, str) for item in first)
-    return len(first) if is_texts else extract_batch_size(batch)
