@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from lightning.pytorch.callbacks import Timer
 
 from lightning_byoc.checkpoints.latest import LoadedCheckpoint, find_latest
-from lightning_byoc.checkpoints.resume_state import ResumeState
+from lightning_byoc.checkpoints.training_state import TrainingState
 from lightning_byoc.checkpoints.writer import CheckpointWriter
 from lightning_byoc.compat.patching import patch_method
 from lightning_byoc.compat.trainer import callbacks_of
@@ -34,7 +34,7 @@ class Stopped(BaseException):
 
 
 class CheckpointManager:
-    def __init__(self, state: ResumeState, job: Job, settings: Settings, heartbeat: Heartbeat) -> None:
+    def __init__(self, state: TrainingState, job: Job, settings: Settings, heartbeat: Heartbeat) -> None:
         self._trainer, self._ranks, self._strategy, self._state = (
             state.trainer,
             state.ranks,

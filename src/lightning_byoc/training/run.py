@@ -12,7 +12,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 from lightning_byoc.checkpoints.best_weights import BestWeights
 from lightning_byoc.checkpoints.fingerprint import Fingerprint
 from lightning_byoc.checkpoints.manager import CheckpointManager, Stopped
-from lightning_byoc.checkpoints.resume_state import ResumeState
+from lightning_byoc.checkpoints.training_state import TrainingState
 from lightning_byoc.compat.checkpoints import repair_spike_detection
 from lightning_byoc.compat.patching import patch_method
 from lightning_byoc.compat.trainer import callbacks_of, is_tuning, set_callbacks
@@ -43,7 +43,7 @@ class Run(Callback):
         self.loaders, self._metrics = loaders, metrics
         self.reporter = MetricsReporter(trainer, worker, ranks, loaders, metrics)
         self.best = BestWeights(trainer, worker.settings, ranks, strategy)
-        self.state = ResumeState(
+        self.state = TrainingState(
             trainer, ranks, strategy, loaders, metrics, self.reporter, self.best, fingerprint
         )
         self.checkpoints = CheckpointManager(self.state, worker.job, worker.settings, worker.heartbeat)

@@ -42,7 +42,7 @@ _SHARED = ("optimizer_states", "lr_schedulers", "loops")
 
 
 @dataclass
-class ResumeState:
+class TrainingState:
     """Every rank must call each of these methods. They are listed in the order of a resumed job."""
 
     trainer: Trainer
