@@ -2,6 +2,7 @@
 
 import csv
 import json
+import math
 import shutil
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from safetensors.numpy import load_file
 
 from lightning_byoc import load_model
+from lightning_byoc.checkpoints.file_names import checkpoints_in
 from lightning_byoc.sagemaker.failure import JobError
 from support import PROBE, REPOSITORY
 from support.server import serving
@@ -51,6 +53,24 @@ def test_a_format_1_checkpoint_continues(job):
 def test_a_format_1_checkpoint_from_two_hosts_continues(job):
     done = continued(job({"recipe": TWO_HOSTS / "curve.py"}, 2), TWO_HOSTS / "checkpoints", 15)
     assert_ends_as_stored(done, TWO_HOSTS / "metrics.csv", TWO_HOSTS / "model/model.safetensors")
+
+
+def test_a_format_1_schedule_follows_a_new_length(job, tmp_path):
+    """Such a file does not say how its schedule began. This one is given a cosine over four epochs."""
+    (file,) = (TWO_HOSTS / "checkpoints").iterdir()
+    checkpoint = torch.load(file)
+    checkpoint["lr_schedulers"][0] |= {"T_max": 4, "eta_min": 0.0}
+    code = (TWO_HOSTS / "curve.py").read_text()
+    cosine = code.replace(
+        "StepLR(optimizer, 1, 0.8)", "CosineAnnealingLR(optimizer, self.trainer.max_epochs)"
+    )
+    (tmp_path / "curve.py").write_text(cosine)
+    made = job({"recipe": tmp_path / "curve.py", "epochs": 10, "max-steps": 16}, 2)
+    torch.save(checkpoint, made.hosts[0].checkpoints / file.name)
+    assert "schedule now follows this job's length" in made.succeed().log
+    latest = torch.load(checkpoints_in(made.hosts[0].checkpoints)[0])
+    rate = latest["optimizer_states"][0]["param_groups"][0]["lr"]
+    assert rate == pytest.approx(0.02 * (1 + math.cos(math.pi * 2 / 10)) / 2)
 
 
 def test_a_format_1_checkpoint_with_the_later_keys_continues_in_mid_epoch(job):

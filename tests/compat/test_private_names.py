@@ -87,7 +87,7 @@ class Line(LightningModule):
 
 
 class Hooks:
-    is_resuming = False
+    resume = None
 
     def __init__(self, model):
         self.events = model.events
@@ -107,9 +107,9 @@ class Hooks:
     def after_batch(self, validation_is_next):
         self.events.append(f"after {validation_is_next}")
 
-    def restore(self):
+    def finish_resume(self):
         self.events.append("restore")
-        self.is_resuming = False
+        self.resume = None
 
 
 def trainer(*callbacks, **arguments):
@@ -179,7 +179,7 @@ def test_a_checkpoint_after_an_epochs_last_batch_goes_on_with_its_validation(tmp
 
     model, second = Line(), trainer(max_epochs=2)
     install_loops(second, hooks := Hooks(model))
-    hooks.is_resuming = True
+    hooks.resume = hooks
     wrap_run(second, lambda _: nullcontext(tmp_path / "last.ckpt"))
     second.fit(model)
     assert model.events[2:7] == ["begin", "restore", "validate", "begin", "step 0"]

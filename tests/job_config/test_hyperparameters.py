@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightning_byoc.frontends.recipe import resolve_recipe
+from lightning_byoc.launch.preflight import with_extensions
 from lightning_byoc.sagemaker.cluster import Cluster
 from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.sagemaker.flags import hyperparameter_flags
@@ -68,9 +69,8 @@ def test_the_regex_reads_back_every_finite_objective(loss):
 
 def bound(hyperparameters, source=RECIPES, channels=("train",)):
     folders = {name: Channel(Path("/in", name)) for name in channels}
-    return resolve_recipe(
-        Job(Cluster(), source, source, folders, by_canonical_name(hyperparameters), source_dir=source)
-    )
+    job = Job(Cluster(), source, source, folders, by_canonical_name(hyperparameters), source_dir=source)
+    return resolve_recipe(with_extensions(job))
 
 
 def test_keys_and_channels_go_to_the_classes_that_declare_them():

@@ -111,11 +111,11 @@ class BestWeights:
         self.score, self.step, self._logged = state["score"], state["step"], set(state["logged"])
         keeps = state["weights"] and (self._ranks.rank == 0 or self._strategy.splits_model)
         self.weights = self._strategy.own_part(state["weights"]) if keeps else None
-        self.model_state, self._scores_average = (
-            state.get("model_state", {}),
-            state.get("scores_average", False),
-        )
-        self._data, self._is_own, self._just_resumed = state.get("data"), state["is_own"], True
+        self.model_state = state["model_state"]
+        self._scores_average = state["scores_average"]
+        self._data = state["data"]
+        self._is_own = state["is_own"]
+        self._just_resumed = True
 
     def _forget_other_data(self, data: StateDict) -> None:
         then, just_resumed, self._just_resumed = self._data, self._just_resumed, False

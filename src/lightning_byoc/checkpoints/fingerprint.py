@@ -45,7 +45,7 @@ class Fingerprint:
             )
         if changes:
             say(f"Going on from {checkpoint.name} with a change: {'; '.join(changes.values())}.")
-        earlier = checkpoint.state.get("code", {})
+        earlier = checkpoint.state["code"]
         if edited := [name for name, crc in self.code.items() if earlier.get(name, crc) != crc]:
             say(
                 f"Warning: the code has changed since {checkpoint.name} was written ({', '.join(edited)}). "

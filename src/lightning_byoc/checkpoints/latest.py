@@ -13,12 +13,10 @@ from lightning_byoc.checkpoints.file_names import checkpoint_of, checkpoints_in,
 from lightning_byoc.checkpoints.host_files import HostFiles
 from lightning_byoc.checkpoints.serialization import OWN_KEY, from_plain
 from lightning_byoc.checkpoints.shards import with_stored_tensors
+from lightning_byoc.checkpoints.upgrade import CHECKPOINT_VERSION, upgrade_checkpoint
 from lightning_byoc.runtime.distributed import DistContext
 from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.sagemaker.job import Job
-
-# Format 2 adds shards. A model that is not split is still saved as format 1.
-FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -78,7 +76,7 @@ def _newest(files: list[Path], ranks: DistContext) -> tuple[LoadedCheckpoint | N
         lacking = [name]
         if held.holders([name]):
             content = _open(held.fetch([name])[name])
-            shards = [shard_name(name, rank) for rank in range(content[OWN_KEY].get("shards", 0))]
+            shards = [shard_name(name, rank) for rank in range(content[OWN_KEY]["shards"])]
             if not (lacking := sorted({*shards} - held.holders(shards).keys())):
                 content = with_stored_tensors(content, name, held)
                 return LoadedCheckpoint(name, content, held), names, names[:position]
@@ -97,11 +95,11 @@ def _open(file: Path) -> dict[str, Any]:
         version = checkpoint[OWN_KEY]["format_version"]
     except (pickle.UnpicklingError, RuntimeError, LookupError, TypeError) as error:
         raise JobError(f"{file.name} is whole, but this container did not write it. Move it away.") from error
-    if version > FORMAT_VERSION:
+    if version > CHECKPOINT_VERSION:
         raise JobError(
-            f"{file.name} has format {version}, but this release reads up to {FORMAT_VERSION}. Upgrade."
+            f"{file.name} has format {version}, but this release reads up to {CHECKPOINT_VERSION}. Upgrade."
         )
     # A mapping holds its pages until its last tensor goes. An optimizer keeps its tensors for good, so
     # the weights, which are soon copied, and the best ones, which are soon beaten, each get their own.
     checkpoint[OWN_KEY]["best"] = load()[OWN_KEY]["best"]
-    return dict(from_plain(checkpoint | {"state_dict": load()["state_dict"]}))
+    return upgrade_checkpoint(from_plain(checkpoint | {"state_dict": load()["state_dict"]}))

@@ -1,21 +1,17 @@
-"""When to resume, when to save and when to stop. All ranks decide together, between two steps."""
+"""When to save and when to stop. All ranks decide together, between two steps."""
 
 import math
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 
 from lightning.pytorch.callbacks import Timer
 
 from lightning_byoc.checkpoints.latest import LoadedCheckpoint, find_latest
 from lightning_byoc.checkpoints.training_state import TrainingState
 from lightning_byoc.checkpoints.writer import CheckpointWriter
-from lightning_byoc.compat.patching import patch_method
 from lightning_byoc.compat.trainer import callbacks_of
 from lightning_byoc.runtime.heartbeat import STOP_SECONDS, Heartbeat
 from lightning_byoc.runtime.stopwatch import Part
 from lightning_byoc.sagemaker.job import Job
-from lightning_byoc.sagemaker.log_lines import resuming_line
 from lightning_byoc.sagemaker.settings import Settings
 
 # With no cadence given: this often, or less often if saving would take over 2% of the time.
@@ -44,69 +40,22 @@ class CheckpointManager:
         self._job, self._settings, self._heartbeat = job, settings, heartbeat
         self._writer = CheckpointWriter(job.checkpoint_dir, 0, ())
         self.subfolder = ""
-        self._resuming: LoadedCheckpoint | None = None
-        self._first_load = ExitStack()
         self._step = self._saved_step = self._agreed_step = self._next_agreement = 0
         self._saved_at = self._agreed_at = self._validating_since = time.monotonic()
         self._saving_seconds, self._validation_seconds = 0.0, math.inf
         self._left_evaluation = False
 
-    # Resuming
-
-    @contextmanager
-    def resuming(self) -> Iterator[LoadedCheckpoint | None]:
-        """Within this, Lightning finds the latest checkpoint by its name, even on a host that lacks it."""
-        resume_from = self._settings.resume_from
-        self._resuming, last, damaged = find_latest(self._job, resume_from, self._ranks, self.subfolder)
+    def open_folder(self) -> LoadedCheckpoint | None:
+        """Return the checkpoint to resume from, if there is one."""
+        latest, last, damaged = find_latest(
+            self._job, self._settings.resume_from, self._ranks, self.subfolder
+        )
         self._writer = CheckpointWriter(self._job.checkpoint_dir / self.subfolder, last, damaged)
-        with self._first_load:
-            if checkpoint := self._resuming:
-                self._state.accept(checkpoint)
-                strategy = self._trainer.strategy
-                # Lightning loads before the start hooks have added their layers and parameter groups.
-                # So it loads what it can, and `restore` then loads everything.
-                load_weights = strategy.load_model_state_dict
-                for method, replacement in {
-                    "load_checkpoint": lambda *_, **__: self._state.before_first_load(checkpoint),
-                    "load_model_state_dict": lambda content, strict: load_weights(content, strict=False),
-                    "load_optimizer_state_dict": lambda _: None,
-                }.items():
-                    self._first_load.enter_context(patch_method(strategy, method, replacement))
-            yield checkpoint
-
-    @property
-    def is_resuming(self) -> bool:
-        return self._resuming is not None
-
-    def begin_fit(self) -> None:
-        self._state.begin_fit(self._resuming)
-
-    def extend_epochs(self) -> None:
-        assert self._resuming
-        self._state.extend_epochs(self._resuming)
-
-    def after_start_hooks(self) -> None:
-        self._state.begin_training(self._resuming)
-
-    def begin_epoch(self) -> None:
-        self._state.begin_epoch()
-
-    def before_first_batch(self) -> None:
-        self._state.before_first_batch(self._resuming)
-
-    def restore(self) -> None:
-        checkpoint, self._resuming = self._resuming, None
-        assert checkpoint
-        self._ranks.print(resuming_line(self._trainer.global_step, checkpoint.name))
-        self._state.restore(checkpoint)
-        # Its tensors would otherwise stay in memory for the whole job.
-        checkpoint.content.clear()
-        checkpoint.files.close()
+        return latest
 
     # Saving
 
     def begin_training(self) -> None:
-        self._first_load.close()
         self._step = self._saved_step = self._agreed_step = self._first_step = self._trainer.global_step
         self._first_epoch = self._trainer.current_epoch
         self._saved_at = self._agreed_at = self._stepped_at = time.monotonic()

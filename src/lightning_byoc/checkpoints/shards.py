@@ -1,4 +1,4 @@
-"""Checkpoint format 2, in which each rank of a split model keeps its own tensors in a shard file.
+"""The checkpoint of a split model, in which each rank keeps its own tensors in a shard file.
 
 The planners of `torch.distributed.checkpoint` decide which rank writes which piece, and which pieces a
 rank needs on another cluster. Its storage is not used, because that needs a shared disk and unpickles
@@ -106,8 +106,7 @@ def write_shard(pieces: deque[Tensor], stream: BinaryIO) -> None:
 
 
 def with_stored_tensors(checkpoint: StateDict, name: str, files: HostFiles) -> StateDict:
-    index = checkpoint[OWN_KEY].get("index", {})
-    stored = {key: StoredTensor(files, name, **entry) for key, entry in index.items()}
+    stored = {key: StoredTensor(files, name, **entry) for key, entry in checkpoint[OWN_KEY]["index"].items()}
     return map_large_parts(checkpoint, stored.get) if stored else checkpoint
 
 

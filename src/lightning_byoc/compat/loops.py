@@ -19,12 +19,10 @@ from torch.utils.data import DataLoader
 class LoopHooks(Protocol):
     """The moments that no callback hook marks."""
 
-    @property
-    def is_resuming(self) -> bool: ...
+    # The restart that is under way, or None.
+    resume: Any
 
     def making_train_loader(self) -> AbstractContextManager[None]: ...
-
-    def before_loops_load(self) -> None: ...
 
     def after_start_hooks(self) -> None: ...
 
@@ -32,7 +30,7 @@ class LoopHooks(Protocol):
 
     def after_batch(self, validation_is_next: bool) -> None: ...
 
-    def restore(self) -> None: ...
+    def finish_resume(self) -> None: ...
 
 
 class EpochLoop(_TrainingEpochLoop):
@@ -48,7 +46,7 @@ class EpochLoop(_TrainingEpochLoop):
         """Tell the loader its place before any iterator, and so any prefetching worker, exists."""
         self.hooks.before_first_batch()
         if self.resumes:
-            self.hooks.restore()
+            self.hooks.finish_resume()
         # Lightning makes the new iterator only in other cases.
         if self.trainer.current_epoch == 0 or self.restarting or self.trainer.fit_loop.is_resuming:
             iter(data_fetcher)
@@ -84,7 +82,7 @@ class FitLoop(_FitLoop):
     @property
     def skip(self) -> bool:
         """A finished run gets its start and end hooks again, because they may change what is exported."""
-        return not self.hooks.is_resuming and super().skip
+        return not self.hooks.resume and super().skip
 
     @property
     def done(self) -> bool:
@@ -92,9 +90,9 @@ class FitLoop(_FitLoop):
 
     def load_state_dict(self, state_dict: dict[str, Any], prefix: str = "") -> None:
         super().load_state_dict(state_dict, prefix)
-        if not self.hooks.is_resuming:
+        if not self.hooks.resume:
             return
-        self.hooks.before_loops_load()
+        self.hooks.resume.before_loops_load()
         for loop in (self, self.epoch_loop, self.epoch_loop.val_loop):
             loop.on_iteration_done()  # forgets that it was restarted
         if self.epoch_progress.total.ready > self.epoch_progress.total.completed:
@@ -111,8 +109,8 @@ class FitLoop(_FitLoop):
     def on_run_start(self) -> None:
         super().on_run_start()
         self.hooks.after_start_hooks()
-        if self.hooks.is_resuming and not self.epoch_loop.resumes:
-            self.hooks.restore()
+        if self.hooks.resume and not self.epoch_loop.resumes:
+            self.hooks.finish_resume()
 
 
 def install_loops(trainer: Trainer, hooks: LoopHooks) -> None:

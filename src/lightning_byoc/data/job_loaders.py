@@ -140,11 +140,11 @@ class JobLoaders:
 
     def seek(self, saved: StateDict, bookmarks: list[Any]) -> bool:
         """Move to where a checkpoint's epoch was. Return whether that epoch goes on, or starts again."""
-        trainer, loaders, places = self._trainer, self.train, [saved, *saved.get("other_loaders", [])]
+        trainer, loaders, places = self._trainer, self.train, [saved, *saved["other_loaders"]]
         then, now = [it["shard_sizes"] for it in places], [loader.shard_sizes for loader in loaders]
         goes_on = saved["at_last_batch"] or then == now
         for loader, place in zip(loaders, places, strict=False) if goes_on else ():
-            loader.begin(trainer.current_epoch, place["position"], place.get("cycle", 0))
+            loader.begin(trainer.current_epoch, place["position"], place["cycle"])
         for loader, bookmark in zip(loaders, bookmarks, strict=False) if goes_on else ():
             place, folders = bookmark or (None, {})
             for name, folder in folders.items():

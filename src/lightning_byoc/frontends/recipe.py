@@ -12,6 +12,7 @@ from lightning import LightningDataModule, LightningModule, Trainer
 
 from lightning_byoc.checkpoints.fingerprint import Fingerprint
 from lightning_byoc.checkpoints.model_state import read_exported_state
+from lightning_byoc.checkpoints.upgrade import upgrade_model_config
 from lightning_byoc.frontends.old_names import alias_old_names
 from lightning_byoc.frontends.validate import check_recipe, defines
 from lightning_byoc.inference.model_files import changed_by_json
@@ -159,15 +160,15 @@ def resolve_recipe(job: Job) -> ResolvedRecipe:
     asked, folders, trained, exact = dict(job.hyperparameters), [job.source_dir], {}, {}
     if Settings.read(asked).task in SCORING_TASKS:
         # A trained model brings its recipe and its arguments, and the job's own hyperparameters win.
-        trained = read_model_config(job.channels[MODEL_CHANNEL].folder)
+        trained = upgrade_model_config(read_model_config(job.channels[MODEL_CHANNEL].folder))
         exact = read_exported_state(job.channels[MODEL_CHANNEL].folder, trained)
         code = job.channels[MODEL_CHANNEL].folder / "code"
         folders.insert("recipe" in asked, code)
         if asked.get("recipe", trained["recipe"]) == trained["recipe"]:
             names = ("recipe", "model_class", "data_class")
-            asked = {canonical(name): trained[name] for name in names if name in trained} | asked
+            asked = {canonical(name): trained[name] for name in names if trained[name]} | asked
         # Another seed would give another random_split, whose test part the model has seen.
-        asked.setdefault("seed", str(trained.get("seed", 0)))
+        asked.setdefault("seed", str(trained["seed"]))
         asked.setdefault("precision", "64-true" if trained["precision"].startswith("64") else "32-true")
     is_scripts = "script" in trained and "recipe" not in job.hyperparameters
     if is_scripts:

@@ -45,18 +45,13 @@ def attach(
     redirect_logging(trainer, metrics.training, metrics.evaluation, metrics.before_loggers)
     wrap_run(trainer, run.running)
     if (patience := settings.early_stopping_patience) is not None and settings.task == "fit":
-        stopping = JobEarlyStopping(settings.monitor, mode=settings.monitor_mode, patience=patience)
+        stopping = Patience(settings.monitor, mode=settings.monitor_mode, patience=patience)
         callbacks_of(trainer).append(stopping)
     return run
 
 
-class JobEarlyStopping(EarlyStopping):
+class Patience(EarlyStopping):
     """A class of its own, or Lightning would drop it when the model has an EarlyStopping too."""
-
-    @property
-    def state_key(self) -> str:
-        # Checkpoints of format 1 hold its state under this name.
-        return super().state_key.replace(type(self).__qualname__, "Patience", 1)
 
 
 def _check(trainer: Trainer, ranks: DistContext) -> None:

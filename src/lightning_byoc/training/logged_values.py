@@ -94,14 +94,11 @@ class LoggedValues:
     def load_state_dicts(self, states: list[StateDict]) -> None:
         """Take the sum of these states."""
         self.epoch = RunningMetrics.merged([state["values"] for state in states])
-        self.step = RunningMetrics.merged([state.get("step", {}) for state in states])
+        self.step = RunningMetrics.merged([state["step"] for state in states])
         self.objects = {name: path for state in states for name, path in state["metrics"].items()}
         self.samples = sum(state["samples"] for state in states)
         for state in states:
-            # Release 0.1.0 saved no options, only the names that were logged on both step and epoch.
-            for name in (*state["values"], *state["metrics"]) if "forked" in state else ():
-                self.options.setdefault(name, LogOptions(on_step=name in state["forked"]))
-            self.options |= {name: LogOptions(*it) for name, it in state.get("options", {}).items()}
+            self.options |= {name: LogOptions(*it) for name, it in state["options"].items()}
 
     def _epoch_tensors(self) -> dict[str, Tensor]:
         return {

@@ -12,6 +12,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 from lightning_byoc.checkpoints.best_weights import BestWeights
 from lightning_byoc.checkpoints.fingerprint import Fingerprint
 from lightning_byoc.checkpoints.manager import CheckpointManager, Stopped
+from lightning_byoc.checkpoints.resume import Resume
 from lightning_byoc.checkpoints.training_state import TrainingState
 from lightning_byoc.compat.checkpoints import repair_spike_detection
 from lightning_byoc.compat.patching import patch_method
@@ -50,7 +51,9 @@ class Run(Callback):
         self.probe = RehearsalProbe(trainer, worker, ranks.rank)
         # The steps of a script's earlier fits.
         self.steps_before = 0
+        self.resume: Resume | None = None
         self._patches, self._last = ExitStack(), _Last()
+        self._first_load = ExitStack()
 
     @contextmanager
     def running(self, ckpt_path: Any) -> Iterator[Any]:
@@ -58,7 +61,10 @@ class Run(Callback):
         self._go_first()
         with self._patches:
             fits = self.trainer.state.fn == TrainerFn.FITTING and not is_tuning(self.trainer)
-            resumed = self._patches.enter_context(self.checkpoints.resuming()) if fits else None
+            resumed = self.checkpoints.open_folder() if fits else None
+            if resumed:
+                self.resume = Resume(resumed, self.state)
+                self._first_load = self._patches.enter_context(self.resume.begin_first_load())
             # A job that starts from another job's checkpoint is a run of its own to a tracker.
             self.reporter.open_trackers(resumed.state["history"] if resumed and resumed.is_own else None)
             self._patches.callback(self.ranks.stopwatch.switch, Part.START_UP)
@@ -74,7 +80,7 @@ class Run(Callback):
     def _go_first(self) -> None:
         """Then the other callbacks find the metrics reduced, and cannot yet have changed the weights."""
         others = [it for it in callbacks_of(self.trainer) if not isinstance(it, Run | _Last)]
-        if self.is_resuming:  # the rate that a finder chose is in the checkpoint
+        if self.resume:  # the rate that a finder chose is in the checkpoint
             others = [it for it in others if type(it) is not LearningRateFinder]
         set_callbacks(self.trainer, [self, *others, self._last])
 
@@ -98,42 +104,46 @@ class Run(Callback):
     # Training
 
     def on_fit_start(self, *_: Any) -> None:
-        self.checkpoints.begin_fit()
-
-    def before_loops_load(self) -> None:
-        self.checkpoints.extend_epochs()
+        self.state.before_start_hooks()
+        if self.resume:
+            self.resume.before_start_hooks()
 
     def on_train_start(self, trainer: Trainer, model: LightningModule) -> None:
         if (settings := self.worker.settings).compile:
             # Only the step is swapped, so the weights keep their names and the export stays plain.
             step = torch.compile(model.training_step, mode=settings.compile_mode)
             self._patches.enter_context(patch_method(model, "training_step", step))
+        self._first_load.close()
         self.checkpoints.begin_training()
 
     def after_start_hooks(self) -> None:
         if self._is_active:
-            self.checkpoints.after_start_hooks()
+            self.state.after_start_hooks()
+            if self.resume:
+                self.resume.after_start_hooks()
+            else:
+                self.state.try_saving()
 
     def on_train_epoch_start(self, *_: Any) -> None:
-        self.checkpoints.begin_epoch()
+        self.state.optimizers.begin_epoch()
 
     def making_train_loader(self) -> AbstractContextManager[None]:
         return self.loaders.making_train_loader()
 
     def before_first_batch(self) -> None:
         if self._is_active:
-            self.checkpoints.before_first_batch()
+            if self.resume:
+                self.resume.before_first_batch()
+            self.state.data_settings.begin_epoch()
         self.loaders.begin_epoch()
         self.reporter.restart_clock()
-        if not self.is_resuming:
+        if not self.resume:
             self.ranks.stopwatch.switch(Part.COMPUTING)
 
-    @property
-    def is_resuming(self) -> bool:
-        return self.checkpoints.is_resuming
-
-    def restore(self) -> None:
-        self.checkpoints.restore()
+    def finish_resume(self) -> None:
+        assert self.resume
+        self.resume.finish()
+        self.resume = None
         self.ranks.stopwatch.switch(Part.COMPUTING)
         if self.trainer.fit_loop.done:
             self.reporter.repeat_last_epoch()

@@ -1,0 +1,59 @@
+"""All that is known about the files of earlier releases. The rest of the code sees only today's formats.
+
+Checkpoint formats 1 and 2 gained keys while their numbers stayed the same, so the keys decide here.
+"""
+
+from lightning_byoc.checkpoints.optimizers import OptimizerState
+from lightning_byoc.checkpoints.serialization import OWN_KEY
+from lightning_byoc.runtime.protocols import StateDict
+
+CHECKPOINT_VERSION = 3
+# Where torch's schedulers keep their length.
+_LENGTHS = ("total_steps", "T_max", "total_iters")
+
+
+def upgrade_checkpoint(checkpoint: StateDict) -> StateDict:
+    """What an old file did not record gets a value that restores nothing."""
+    saved = checkpoint[OWN_KEY]
+    if saved["format_version"] == CHECKPOINT_VERSION:
+        return checkpoint
+    own: StateDict = {"code": {}, "seed": saved["fingerprint"]["seed"], "added_epochs": 0, "files": {}}
+    own |= {"pruned": {}, "reset": [], "cycle": 0, "other_loaders": [], "shards": 0, "index": {}, **saved}
+    own["requires_grad"] = {}
+    if "frozen" in saved:
+        names = [*checkpoint["state_dict"], *(f"{name}_orig" for name in own["pruned"])]
+        own["requires_grad"] = dict.fromkeys(names, True) | dict.fromkeys(saved["frozen"], False)
+    groups = [state["param_groups"] for state in checkpoint["optimizer_states"]]
+    own["optimizers"] = {key: [] for key in ("kinds", "scheduler_kinds", "groups", "groups_at_epoch_start")}
+    own["optimizers"] |= saved.get("optimizers") or {
+        "initial_rates": [[it.get("initial_lr", it["lr"]) for it in each if "lr" in it] for each in groups]
+    }
+    own["best"] = {"model_state": {}, "scores_average": False, "data": None, **saved["best"]}
+    own["ranks"] = [_upgrade_rank(rank) for rank in saved["ranks"]]
+    return checkpoint | {OWN_KEY: own}
+
+
+def _upgrade_rank(rank: StateDict) -> StateDict:
+    tallies = rank["tallies"]
+    if "forked" in tallies:
+        # In place of each value's options, it lists those that were logged on both step and epoch.
+        names = [name for name in (*tallies["values"], *tallies["metrics"]) if name]
+        tallies |= {"step": {}, "options": {name: (name in tallies["forked"], True) for name in names}}
+    settings: StateDict = {"at_epoch_start": {}, "latest": {}}
+    return {"attributes": {}, "data_settings": settings, "bookmarks": [], "differences": {}, **rank}
+
+
+def upgrade_schedulers(checkpoint: StateDict, optimizers: OptimizerState) -> None:
+    """The first files do not say how their schedulers began. Only the saved lengths can show a change."""
+    saved = checkpoint[OWN_KEY]["optimizers"]
+    if "length" not in saved:
+        pairs = zip(optimizers.fresh_schedulers, checkpoint["lr_schedulers"], strict=False)
+        resized = any(fresh.get(key) != then.get(key) for fresh, then in pairs for key in _LENGTHS)
+        now = optimizers.state_dict()
+        saved["length"] = None if resized else now["length"]
+        saved["initial_schedulers"] = [] if resized else now["initial_schedulers"]
+
+
+def upgrade_model_config(config: StateDict) -> StateDict:
+    """The first models do not describe their data."""
+    return {"data_class": None, "data_arguments": {}, "seed": 0, **config}
