@@ -69,6 +69,7 @@ def fit(worker: Worker) -> bool:
     from lightning_byoc.frontends.recipe import resolve_recipe
     from lightning_byoc.frontends.trainer import progress_bar, trainer_options
     from lightning_byoc.inference.export import ModelExport
+    from lightning_byoc.runtime.device import accelerator
     from lightning_byoc.training.attach import attach
     from lightning_byoc.training.process import set_up_process
 
@@ -84,7 +85,7 @@ def fit(worker: Worker) -> bool:
     ranks.print(f"Recipe {recipe.settings.recipe}, with {recipe.shown or 'its defaults'}.")
 
     trainer = Trainer(
-        accelerator="cuda" if worker.on_gpus else "cpu",
+        accelerator=accelerator(worker.on_gpus),
         devices=ranks.per_host,
         num_nodes=worker.job.cluster.num_nodes,
         strategy=DDPStrategy(find_unused_parameters=recipe.settings.find_unused_parameters),

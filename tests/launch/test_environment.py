@@ -1,10 +1,9 @@
 """EFA is asked for only where it can work, and ranks on one machine get cores of their own."""
 
-import os
-
 import pytest
 
-from lightning_byoc.launch.environment import fabric_variables, own_cores, share_gpus
+from lightning_byoc.launch.environment import fabric_variables, own_cores
+from lightning_byoc.runtime.device import usable_gpus
 from lightning_byoc.sagemaker.cluster import Cluster
 
 
@@ -39,5 +38,6 @@ def test_ranks_that_share_a_machine_divide_its_cores(monkeypatch):
 )
 def test_a_rehearsed_host_sees_only_its_own_gpus(monkeypatch, visible, gpus, needed, own):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    count = share_gpus(Cluster(("a", "b"), "b"), gpus, needed)
-    assert (os.environ["CUDA_VISIBLE_DEVICES"], count) == (own, len(own.replace(",", "")))
+    monkeypatch.setattr("torch.cuda.device_count", lambda: gpus)
+    assert ",".join(usable_gpus(Cluster(("a", "b"), "b", rehearsal=True), needed)) == own
+    assert len(usable_gpus(Cluster(("a", "b"), "b"), needed)) == gpus

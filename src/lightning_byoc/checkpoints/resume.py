@@ -107,7 +107,7 @@ class Resume:
         if state.optimizers.follow_changes(self._saved["optimizers"], bool(self._changed_rates)):
             self._ranks.print("The learning rate schedule now follows this job's length and rate.")
         if self._is_same_cluster:
-            set_random_state(self._this_rank["random"], self._trainer.strategy.root_device)
+            set_random_state(self._this_rank["random"])
         else:
             seed_all(derive_seed(state.loaders.seed, "rank", self._ranks.replica, self._trainer.global_step))
         # Its tensors would otherwise stay in memory for the whole job.

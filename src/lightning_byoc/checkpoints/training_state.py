@@ -117,7 +117,7 @@ class TrainingState:
 
     def _rank_state(self) -> StateDict:
         return {
-            "random": random_state(self.trainer.strategy.root_device),
+            "random": random_state(),
             "callback_metrics": dict(self.trainer.callback_metrics),
             "attributes": self.attributes.state_dict(),
             "data_settings": self.data_settings.state_dict(),

@@ -39,6 +39,7 @@ def _upgrade_rank(rank: StateDict) -> StateDict:
         # In place of each value's options, it lists those that were logged on both step and epoch.
         names = [name for name in (*tallies["values"], *tallies["metrics"]) if name]
         tallies |= {"step": {}, "options": {name: (name in tallies["forked"], True) for name in names}}
+    rank["random"].setdefault("cuda", None)
     settings: StateDict = {"at_epoch_start": {}, "latest": {}}
     return {"attributes": {}, "data_settings": settings, "bookmarks": [], "differences": {}, **rank}
 

@@ -3,11 +3,11 @@
 import sys
 from typing import Any
 
-import torch
 from lightning import Callback
 from lightning.pytorch.callbacks import TQDMProgressBar
 
 from lightning_byoc.frontends.recipe import ResolvedRecipe
+from lightning_byoc.runtime.device import choose_precision
 from lightning_byoc.sagemaker.job import Job
 from lightning_byoc.worker import Worker
 
@@ -36,9 +36,3 @@ def trainer_options(recipe: ResolvedRecipe, worker: Worker) -> dict[str, Any]:
 def progress_bar(job: Job) -> list[Callback]:
     """A terminal gets one. In CloudWatch, a bar would bury the metric lines."""
     return [TQDMProgressBar(refresh_rate=10)] if job.on_laptop and sys.stdout.isatty() else []
-
-
-def choose_precision(asked: str, on_gpus: bool) -> str:
-    if asked != "auto":
-        return asked
-    return "bf16-mixed" if on_gpus and torch.cuda.is_bf16_supported(including_emulation=False) else "32-true"

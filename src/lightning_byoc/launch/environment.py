@@ -1,11 +1,10 @@
-"""What this machine offers to its workers: a network interface, EFA, cores and GPUs."""
+"""What this machine offers to its workers: a network interface, EFA and cores."""
 
 import os
 from pathlib import Path
 
 import psutil
 
-from lightning_byoc.launch.variables import set_variable
 from lightning_byoc.sagemaker.addresses import is_loopback
 from lightning_byoc.sagemaker.cluster import Cluster, usable_cores
 from lightning_byoc.sagemaker.job import Job
@@ -37,16 +36,6 @@ def job_variables(job: Job, scratch: Path) -> dict[str, str]:
 def threads_per_worker(cluster: Cluster, processes: int, local_address: str) -> int:
     hosts_on_this_machine = len(cluster.hosts) if is_loopback(local_address) else 1
     return max(1, usable_cores() // (max(1, processes) * hosts_on_this_machine))
-
-
-def share_gpus(cluster: Cluster, gpus: int, needed: int) -> int:
-    """NCCL refuses two ranks on one GPU, so a rehearsed host sees only its own GPUs, or none."""
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    devices = visible.split(",")[:gpus] if visible else [str(number) for number in range(gpus)]
-    share = gpus // cluster.num_nodes
-    own = devices[cluster.node_rank * share :][:share] if cluster.trains and share >= needed else []
-    set_variable("CUDA_VISIBLE_DEVICES", ",".join(own))
-    return len(own)
 
 
 def own_cores(cluster: Cluster, processes: int, rank: int, local_address: str) -> list[int]:

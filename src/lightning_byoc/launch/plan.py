@@ -10,9 +10,9 @@ from functools import partial
 from pathlib import Path
 
 from lightning_byoc.launch import preflight
-from lightning_byoc.launch.environment import share_gpus
 from lightning_byoc.launch.script import LAUNCH_KEYS, find_script, own_values, run_script, toolkit_variables
 from lightning_byoc.launch.source import enter_source
+from lightning_byoc.launch.variables import set_variable
 from lightning_byoc.launch.worker_process import WorkerProcess, preload
 from lightning_byoc.launch.working_folder import (
     collect_outputs,
@@ -96,9 +96,10 @@ def make_plan(job: Job, scratch: Path, cleanup: ExitStack) -> Plan | Failure:
     inspector.kill_and_wait()
     if isinstance(result, Failure):
         return result
-    settings, gpus = result.value
-    if job.cluster.rehearsal and gpus:
-        gpus = share_gpus(job.cluster, gpus, settings.processes_per_host or 1)
+    settings, gpu_names = result.value
+    if job.cluster.rehearsal:
+        set_variable("CUDA_VISIBLE_DEVICES", ",".join(gpu_names))
+    gpus = len(gpu_names)
     return _script_plan(job, script, settings, gpus) if script else _recipe_plan(job, settings, gpus)
 
 
@@ -184,23 +185,25 @@ def _describe(job: Job, settings: Settings) -> Plan:
 # These run in other processes, so the supervisor never pays for their imports.
 
 
-def _inspect(job: Job, is_script: bool) -> tuple[Settings, int]:
-    import torch
+def _inspect(job: Job, is_script: bool) -> tuple[Settings, list[str]]:
+    from lightning_byoc.runtime.device import usable_gpus
 
-    if is_script:
-        # A script shows no progress, so it can never be called stuck.
-        return replace(launch_settings(job), stall_timeout=math.inf), torch.cuda.device_count()
+    # A plain script shows no progress, so it can never be called stuck.
+    settings = replace(launch_settings(job), stall_timeout=math.inf) if is_script else _checked_settings(job)
+    return settings, usable_gpus(job.cluster, settings.processes_per_host or 1)
 
+
+def _checked_settings(job: Job) -> Settings:
     from lightning_byoc.frontends.recipe import resolve_recipe
     from lightning_byoc.frontends.script.hyperparameters import script_settings
     from lightning_byoc.frontends.validate import unused_trainer_warning
 
     if job.command and Settings.read(job.hyperparameters).task == "fit":
-        return script_settings(job), torch.cuda.device_count()
+        return script_settings(job)
     recipe = resolve_recipe(job)
     if recipe.settings.task == "fit" and job.cluster.current_host == job.cluster.training_hosts[0]:
         print(unused_trainer_warning(recipe.module, recipe.settings.recipe), end="", flush=True)
-    return recipe.settings, torch.cuda.device_count()
+    return recipe.settings
 
 
 def _run_command(gpus: int, worker: Worker) -> bool:

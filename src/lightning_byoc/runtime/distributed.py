@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch.distributed import HashStore, PrefixStore, Store, TCPStore  # type: ignore[attr-defined]
 from tqdm import tqdm
 
+from lightning_byoc.runtime import device
 from lightning_byoc.runtime.heartbeat import Heartbeat
 from lightning_byoc.runtime.stopwatch import Part, Stopwatch
 from lightning_byoc.sagemaker.addresses import listen
@@ -102,30 +103,21 @@ class DistContext:
         self.lockstep = False
 
     def init_process_group(self, worker: Member) -> None:
-        on_gpus = worker.on_gpus
         # One process needs no port, but its code may still call torch.distributed.
         alone = self.world == 1 and len(self.cluster.hosts) == 1
         self.store = HashStore() if alone else open_store(self.cluster, hosting=self.rank == 0)
-        join = partial(
-            dist.init_process_group,
-            timeout=NO_TIMEOUT,
-            world_size=self.world,
-            rank=self.rank,
-            store=self.store,
-        )
-        if on_gpus:
-            torch.cuda.set_device(self.local_rank)
-            join("nccl")
+        join = partial(dist.init_process_group, timeout=NO_TIMEOUT, world_size=self.world, rank=self.rank)
+        if not worker.on_gpus:
+            with sched_batch():
+                join("gloo", store=self.store)
+            return
+        join(device.select_gpu(self.local_rank), store=self.store)
         with sched_batch():
-            if on_gpus:
-                self.group = dist.new_group(backend="gloo", timeout=NO_TIMEOUT)
-            else:
-                join("gloo")
-        if on_gpus and self.world > 1:
-            # NCCL connects at its first collective. A hang there must not get the hours that set-up gets.
+            self.group = dist.new_group(backend="gloo", timeout=NO_TIMEOUT)
+        if self.world > 1:
+            # A hang here must not get the hours that set-up gets.
             worker.heartbeat.expect_within(_CONNECT_SECONDS)
-            dist.all_reduce(torch.ones(1, device="cuda"))
-            torch.cuda.synchronize()
+            device.connect_gpus()
             worker.heartbeat.begin_setup()
 
     @property

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from lightning_byoc.runtime import device
+
 # Its stubs leave out two documented functions.
 _NUMPY: Any = np.random
 _SPARE_GENERATORS: list[Any] = []
@@ -26,20 +28,19 @@ def _seed_on_cpu(seed: int) -> None:
 
 def seed_all(seed: int) -> None:
     _seed_on_cpu(seed)
-    torch.cuda.manual_seed_all(seed)
+    device.seed_gpus(seed)
 
 
-def random_state(device: torch.device) -> dict[str, Any]:
+def random_state() -> dict[str, Any]:
     state = {"torch": torch.get_rng_state(), "numpy": np.random.get_state(), "python": random.getstate()}
-    return state | {"cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else state
+    return state | {"cuda": device.gpu_random_state()}
 
 
-def set_random_state(state: dict[str, Any], device: torch.device) -> None:
+def set_random_state(state: dict[str, Any]) -> None:
     torch.set_rng_state(state["torch"])
     np.random.set_state(state["numpy"])
     random.setstate(state["python"])
-    if device.type == "cuda" and "cuda" in state:
-        torch.cuda.set_rng_state(state["cuda"], device)
+    device.set_gpu_random_state(state["cuda"])
 
 
 @contextmanager
@@ -50,13 +51,12 @@ def seeded(seed: int) -> Iterator[None]:
     spare = _SPARE_GENERATORS.pop() if _SPARE_GENERATORS else np.random.MT19937(0)
     _NUMPY.set_bit_generator(spare)
     # A dataset that calls `torch.manual_seed` would also reset the dropout on the GPU.
-    gpus = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
+    gpus = device.gpu_random_state()
     _seed_on_cpu(seed)
     try:
         yield
     finally:
-        if gpus is not None:
-            torch.cuda.set_rng_state(gpus)
+        device.set_gpu_random_state(gpus)
         torch.set_rng_state(torchs)
         _NUMPY.set_bit_generator(numpys)
         random.setstate(pythons)

@@ -10,6 +10,7 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
+from lightning_byoc.runtime import device
 from lightning_byoc.sagemaker.bodies import media_type
 from lightning_byoc.serving.formats import choose_format, encode
 from lightning_byoc.serving.model_queue import ModelQueue
@@ -25,7 +26,7 @@ def make_app(predictor: Predictor, limit_mb: int) -> FastAPI:
 
     @app.api_route("/ping", methods=["GET", "POST"])
     async def ping() -> Response:
-        return Response(status_code=200 if predictor.is_healthy() else 503)
+        return Response(status_code=200 if device.is_working() else 503)
 
     @app.get("/execution-parameters")
     async def execution_parameters() -> dict[str, int | str]:

@@ -11,6 +11,7 @@ from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signatu
 from torch import Tensor
 
 from lightning_byoc.inference.unbatch import answers, batch_size
+from lightning_byoc.runtime import device
 from lightning_byoc.sagemaker.bodies import CSV, JSON, JSON_LINES, NPY, numeric_instances, read_array
 
 
@@ -21,7 +22,7 @@ class RequestError(Exception):
 
 class Predictor:
     def __init__(self, model: LightningModule) -> None:
-        self._model = model.to("cuda" if torch.cuda.is_available() else "cpu")
+        self._model = model.to(device.serving_device())
         self._decode = getattr(model, "decode_request", lambda *_: None)
         takes_index = is_param_in_hook_signature(model.predict_step, "batch_idx", min_args=2)
         self._step_arguments = (0,) if takes_index else ()
@@ -47,15 +48,6 @@ class Predictor:
                 )
         step = _blaming_the_request("the model cannot take this input")(step)
         return answers(step(batch), count, batch, step)
-
-    def is_healthy(self) -> bool:
-        """An error in a CUDA kernel, such as an unknown token id, lasts until the process ends."""
-        try:
-            if self._model.device.type == "cuda":
-                torch.cuda.current_stream().query()
-        except RuntimeError:
-            return False
-        return True
 
     def _transfer(self, batch: Any) -> Any:
         model = self._model

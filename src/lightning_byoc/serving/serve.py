@@ -55,12 +55,6 @@ def serve(arguments: Sequence[str]) -> int:
     )
     print(f"Serving {type(model).__name__} on {address}:{options.port}.", flush=True)
     print(f"The model runs on {model.device}.", flush=True)
-    if model.device.type == "cpu" and any(Path("/dev").glob("nvidia[0-9]*")):
-        print(
-            "Warning: this host has a GPU that torch cannot use. Its driver may be too old for the image's "
-            "CUDA. On an endpoint, choose a newer InferenceAmiVersion.",
-            flush=True,
-        )
     uvicorn.Server(config).run([listener])
     return 0
 

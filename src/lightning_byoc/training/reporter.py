@@ -7,7 +7,6 @@ from dataclasses import replace
 from itertools import chain
 from typing import Any
 
-import torch
 from lightning import Trainer
 from lightning.pytorch.callbacks import Timer
 from lightning.pytorch.loggers.logger import DummyLogger, Logger
@@ -15,6 +14,7 @@ from lightning.pytorch.loggers.logger import DummyLogger, Logger
 from lightning_byoc.compat.loops import epoch_is_ending, steps_left
 from lightning_byoc.compat.trainer import callbacks_of
 from lightning_byoc.data.job_loaders import JobLoaders
+from lightning_byoc.runtime import device
 from lightning_byoc.runtime.distributed import DistContext
 from lightning_byoc.runtime.protocols import StateDict
 from lightning_byoc.sagemaker.log_lines import PROGRESS_SECONDS, metric_line, time_left_field
@@ -189,8 +189,7 @@ class MetricsReporter:
         if self._printed_at - self._written_at > _TABLE_SECONDS:
             self._written_at = self._printed_at
             self.write_table()
-        if torch.cuda.is_initialized():
-            self._ranks.stopwatch.note_gpu_memory(torch.cuda.max_memory_allocated())
+        self._ranks.stopwatch.note_gpu_memory(device.peak_gpu_bytes())
         already_sent = {"step", *self._metrics.sent_to_loggers(), *self._buffered.latest}
         rest = {name: value for name, value in (row | speed).items() if name not in already_sent}
         for tracker in self._trackers:

@@ -17,6 +17,7 @@ import zmq
 from lightning_byoc.data.batches import BatchRequest, Loaded
 from lightning_byoc.data.loaders import IndexedLoader
 from lightning_byoc.extensions.data_hosts.codec import Codec
+from lightning_byoc.runtime import device
 from lightning_byoc.runtime.distributed import DistContext
 from lightning_byoc.runtime.protocols import JobLoader
 from lightning_byoc.sagemaker.failure import JobError
@@ -49,7 +50,7 @@ class DataHostClient:
         if not isinstance(loader, IndexedLoader):
             raise JobError("data-group needs the train data as a DataLoader over a map-style dataset.")
         about = {"made_in_epoch": made_in_epoch, "size": loader.order.size}
-        pin = loader.original.pin_memory and torch.cuda.is_available()
+        pin = loader.original.pin_memory and device.has_gpu()
         loader.load = lambda requests: self._load(
             iter(requests), loader.batches.__getitem__, about | {"epoch": loader.epoch}, pin
         )

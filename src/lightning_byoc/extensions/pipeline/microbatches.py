@@ -13,6 +13,7 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGP
 
 from lightning_byoc.extensions.pipeline.options import PipelineOptions
 from lightning_byoc.extensions.pipeline.stages import Stages, rows_of
+from lightning_byoc.runtime.device import seed_gpus
 from lightning_byoc.runtime.distributed import DistContext
 from lightning_byoc.runtime.seeds import derive_seed, seeded
 from lightning_byoc.sagemaker.failure import JobError
@@ -156,7 +157,7 @@ class Microbatches:
     @contextmanager
     def _seeded(self, seed: int) -> Iterator[None]:
         """The first stage prepares an input and the last one scores it, so both must draw the same noise."""
-        with seeded(seed), torch.random.fork_rng([self._device] if self._device.type == "cuda" else []):
-            if self._device.type == "cuda":
-                torch.cuda.manual_seed(seed)
+        with seeded(seed):
+            if self._device.type != "cpu":
+                seed_gpus(seed)
             yield

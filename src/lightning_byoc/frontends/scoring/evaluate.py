@@ -7,6 +7,7 @@ from lightning_byoc.frontends.recipe import resolve_recipe
 from lightning_byoc.frontends.scoring.progress import ScoringProgress
 from lightning_byoc.frontends.trainer import progress_bar, trainer_options
 from lightning_byoc.inference.load import TrainedWeights
+from lightning_byoc.runtime import device
 from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.sagemaker.scoring import MODEL_CHANNEL
 from lightning_byoc.training.attach import attach
@@ -20,7 +21,7 @@ def evaluate(worker: Worker) -> bool:
     recipe = resolve_recipe(worker.job)
     model, data = recipe.build()
     trainer: Trainer = Trainer(
-        accelerator="cuda" if worker.on_gpus else "cpu",
+        accelerator=device.accelerator(worker.on_gpus),
         devices=ranks.per_host,
         num_nodes=worker.job.cluster.num_nodes,
         strategy=DDPStrategy(),

@@ -17,6 +17,7 @@ from lightning_byoc.frontends.trainer import progress_bar, trainer_options
 from lightning_byoc.frontends.validate import defines
 from lightning_byoc.inference.load import TrainedWeights
 from lightning_byoc.inference.unbatch import answers, as_json
+from lightning_byoc.runtime import device
 from lightning_byoc.runtime.heartbeat import Heartbeat
 from lightning_byoc.runtime.seeds import derive_seed, seed_all
 from lightning_byoc.runtime.stopwatch import Part
@@ -49,8 +50,7 @@ def predict(worker: Worker) -> bool:
     with predictions_file(job, complete=False).open("ab", buffering=0) as file:
         writer = _Writer(file, shard, heartbeat)
         trainer = Trainer(
-            accelerator="cuda" if worker.on_gpus else "cpu",
-            devices=[ranks.local_rank] if worker.on_gpus else 1,
+            **device.one_device(worker.on_gpus, ranks.local_rank),
             callbacks=[
                 TrainedWeights(job.channels[MODEL_CHANNEL].folder, data),
                 writer,

@@ -18,7 +18,7 @@ from lightning.pytorch.strategies import (
 
 from lightning_byoc.compat.trainer import ddp_options, mesh_sizes
 from lightning_byoc.frontends.script.hyperparameters import trainer_overrides
-from lightning_byoc.frontends.trainer import choose_precision
+from lightning_byoc.runtime import device
 from lightning_byoc.runtime.distributed import DistContext
 from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.sagemaker.log_lines import harmless
@@ -47,8 +47,12 @@ def asks_for_several_devices(asked: Mapping[str, Any]) -> bool:
 
 def on_this_device(asked: Mapping[str, Any], worker: Worker, ranks: DistContext) -> dict[str, Any]:
     """For a Trainer that one rank runs by itself."""
-    accelerator, devices = ("cuda", [ranks.local_rank]) if worker.on_gpus else ("cpu", 1)
-    return {**asked, "accelerator": accelerator, "devices": devices, "num_nodes": 1, "strategy": "auto"}
+    return {
+        **asked,
+        **device.one_device(worker.on_gpus, ranks.local_rank),
+        "num_nodes": 1,
+        "strategy": "auto",
+    }
 
 
 def on_the_cluster(asked: Mapping[str, Any], worker: Worker, ranks: DistContext) -> TrainerArguments:
@@ -63,9 +67,9 @@ def on_the_cluster(asked: Mapping[str, Any], worker: Worker, ranks: DistContext)
     if not settings.given.keys() & {"monitor", "early-stopping-patience"}:
         settings = replace(settings, monitor="")  # the script's ModelCheckpoint chooses the best weights
     if "precision" in chosen:
-        chosen["precision"] = choose_precision(str(chosen["precision"]), worker.on_gpus)
+        chosen["precision"] = device.choose_precision(str(chosen["precision"]), worker.on_gpus)
     chosen |= {
-        "accelerator": "cuda" if worker.on_gpus else "cpu",
+        "accelerator": device.accelerator(worker.on_gpus),
         "devices": ranks.per_host,
         "num_nodes": ranks.cluster.num_nodes,
     }

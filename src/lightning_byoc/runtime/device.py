@@ -1,0 +1,90 @@
+"""Every choice of a device, and every call of `torch.cuda`. `make lint` refuses one elsewhere."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lightning_byoc.sagemaker.cluster import Cluster
+
+
+def usable_gpus(cluster: Cluster, needed: int) -> list[str]:
+    """As CUDA_VISIBLE_DEVICES names them. NCCL refuses two ranks on one GPU, so rehearsed hosts share out."""
+    count = torch.cuda.device_count()
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    gpus = visible.split(",")[:count] if visible else [str(number) for number in range(count)]
+    if not cluster.rehearsal:
+        return gpus
+    share = count // cluster.num_nodes
+    return gpus[cluster.node_rank * share :][:share] if cluster.trains and share >= needed else []
+
+
+def accelerator(on_gpus: bool) -> str:
+    return "cuda" if on_gpus else "cpu"
+
+
+def one_device(on_gpus: bool, local_rank: int) -> dict[str, Any]:
+    """The arguments of a Trainer that one rank runs by itself."""
+    return {"accelerator": accelerator(on_gpus), "devices": [local_rank] if on_gpus else 1}
+
+
+def choose_precision(asked: str, on_gpus: bool) -> str:
+    if asked != "auto":
+        return asked
+    return "bf16-mixed" if on_gpus and torch.cuda.is_bf16_supported(including_emulation=False) else "32-true"
+
+
+def select_gpu(local_rank: int) -> str:
+    """Return the backend for its collectives."""
+    torch.cuda.set_device(local_rank)
+    return "nccl"
+
+
+def connect_gpus() -> None:
+    """NCCL connects at its first collective."""
+    dist.all_reduce(torch.ones(1, device="cuda"))
+    torch.cuda.synchronize()
+
+
+def has_gpu() -> bool:
+    return torch.cuda.is_available()
+
+
+def serving_device() -> str:
+    if not has_gpu() and any(Path("/dev").glob("nvidia[0-9]*")):
+        print(
+            "Warning: this host has a GPU that torch cannot use. Its driver may be too old for the image's "
+            "CUDA. On an endpoint, choose a newer InferenceAmiVersion.",
+            flush=True,
+        )
+    return accelerator(has_gpu())
+
+
+def is_working() -> bool:
+    """An error in a CUDA kernel, such as an unknown token id, lasts until the process ends."""
+    try:
+        if torch.cuda.is_initialized():
+            torch.cuda.current_stream().query()
+    except RuntimeError:
+        return False
+    return True
+
+
+def peak_gpu_bytes() -> int:
+    return torch.cuda.max_memory_allocated() if torch.cuda.is_initialized() else 0
+
+
+def seed_gpus(seed: int) -> None:
+    torch.cuda.manual_seed_all(seed)
+
+
+def gpu_random_state() -> Tensor | None:
+    return torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
+
+
+def set_gpu_random_state(state: Tensor | None) -> None:
+    if state is not None and torch.cuda.is_initialized():
+        torch.cuda.set_rng_state(state)
