@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from support import PROBE, SAMPLE
+from support import PROBE, REPOSITORY, SAMPLE
 from support.jobs import fault
 
 pytestmark = pytest.mark.slow
@@ -53,6 +53,31 @@ def test_a_stuck_worker_is_named_with_its_stack(job):
     reason = job(LONG | {"stall-timeout": 3}, hosts=2, variables=fault("hang", step=5, rank=1)).fail()
     assert reason.startswith("127.0.0.2 (rank 1): the worker is stuck: no progress for 3 s")
     assert "in hang_in_user_code" in reason
+
+
+def test_an_import_that_hangs_is_named_on_every_host_with_its_stack(job, tmp_path):
+    (tmp_path / "hangs.py").write_text(
+        "import os, time\n"
+        "def fetch_vocabulary(): time.sleep(3600)\n"
+        "if os.environ['SAGEMAKER_BASE_DIR'].endswith('.2'): fetch_vocabulary()\n" + PROBE.read_text()
+    )
+    reason = job({"recipe": tmp_path / "hangs.py", "stall-timeout": 2, "join-timeout": 8}, 2).fail()
+    assert reason.startswith("127.0.0.2: the job's code is still being imported after 8 s")
+    assert "hangs.py:2 in fetch_vocabulary" in reason
+
+
+def test_an_installation_that_hangs_has_a_deadline_too(job, tmp_path):
+    source = tmp_path / "source"
+    source.mkdir()
+    # Reading this blocks until it is written.
+    os.mkfifo(source / "more.txt")
+    (source / "requirements.txt").write_text("-r more.txt\n")
+    sooner = "import lightning_byoc.launch.supervisor as it\nit.SETUP_SECONDS = 1\n"
+    (source / "train.py").write_text(sooner + (REPOSITORY / "train.py").read_text())
+    sdk = {"sagemaker_program": "train.py", "sagemaker_submit_directory": source}
+    made = job(sdk | {"stall-timeout": 1, "join-timeout": 1})
+    assert "installing requirements.txt or importing Lightning has not ended" in made.fail()
+    assert "in _logical_lines" in made.log
 
 
 def test_a_slow_download_and_a_long_validation_are_no_false_alarm(job):

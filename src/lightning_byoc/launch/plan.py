@@ -92,7 +92,10 @@ def make_plan(job: Job, scratch: Path, cleanup: ExitStack) -> Plan | Failure:
     master = {"MASTER_ADDR": job.cluster.master_address, "MASTER_PORT": str(job.cluster.port)}
     variables = os.environ | master | _ONE_PROCESS
     inspector = WorkerProcess(partial(_inspect, job, bool(script)), variables, job.cluster.current_host)
-    result = inspector.wait()
+    seconds = launch_settings(job).import_timeout
+    result = inspector.wait(seconds) or inspector.stuck(
+        f"the job's code is still being imported after {seconds:g} s (stall-timeout and join-timeout)."
+    )
     inspector.kill_and_wait()
     if isinstance(result, Failure):
         return result

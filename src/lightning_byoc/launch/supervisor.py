@@ -23,6 +23,7 @@ from lightning_byoc.launch.plan import Plan, launch_settings, make_plan
 from lightning_byoc.launch.source import fetch_source, hand_over, has_own_launcher
 from lightning_byoc.launch.workers import Workers
 from lightning_byoc.report.recorder import Recorder
+from lightning_byoc.runtime.heartbeat import SETUP_SECONDS
 from lightning_byoc.sagemaker.cluster import REHEARSAL_VARIABLE, Cluster
 from lightning_byoc.sagemaker.failure import Failure, JobError, print_traceback
 from lightning_byoc.sagemaker.job import Job, failure_file
@@ -76,9 +77,15 @@ class Supervisor:
         os.environ.update(job_variables(job, self._scratch))
         self._peers = connect_to_peers(cluster)
         # Planning takes seconds or minutes, and the other hosts must hear from this one meanwhile.
-        threading.Thread(target=self._make_plan, args=(job,), daemon=True).start()
+        planning = threading.Thread(target=self._make_plan, args=(job,), daemon=True)
+        planning.start()
+        # The import of the user's code has a deadline of its own, which comes first.
+        deadline = time.monotonic() + SETUP_SECONDS + self._settings.import_timeout
         while not (self._state.started or self._state.outcome):
             self._tick(self._peers)
+            if planning.is_alive() and time.monotonic() > deadline and not self._failure:
+                faulthandler.dump_traceback(2)
+                self._fail(JobError("installing requirements.txt or importing Lightning has not ended."))
         if self._state.outcome or not self._plan:
             raise _EndedBeforeStart
         self.local_address = self._peers.local_address

@@ -94,9 +94,11 @@ class WorkerProcess:
             self.kill_and_wait()
         return self._process.exitcode is not None
 
-    def wait(self) -> Returned | Failure:
-        while (result := self.result()) is None:
-            wait([self._results, self._process.sentinel])
+    def wait(self, seconds: float) -> Returned | Failure | None:
+        """None if the child still works after so long."""
+        deadline = time.monotonic() + seconds
+        while (result := self.result()) is None and time.monotonic() < deadline:
+            wait([self._results, self._process.sentinel], timeout=0.1)
         return result
 
     def stuck(self, cause: str) -> Failure:

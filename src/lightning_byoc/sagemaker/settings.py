@@ -48,6 +48,11 @@ class Settings:
     # Every hyperparameter as text, from which extensions read their own.
     given: Mapping[str, str] = field(default_factory=dict)
 
+    @property
+    def import_timeout(self) -> float:
+        """An import shows no progress, and may download a model, so it gets the longer limit."""
+        return max(self.stall_timeout, self.join_timeout)
+
     @classmethod
     def read(cls, hyperparameters: Mapping[str, str]) -> "Settings":
         """Convert the container's own keys and leave the others to the recipe."""
