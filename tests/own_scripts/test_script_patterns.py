@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 
 import lightning as L
 import pytest
@@ -49,6 +50,13 @@ def test_each_of_several_fits_resumes_on_its_own(job):
     assert done.log.count("Training had already finished") == 2
     assert results(done) == results(undisturbed)
     assert_same_result(done, undisturbed)
+
+
+def test_a_file_that_is_deleted_after_its_listing_is_named_and_the_rest_is_kept(job):
+    done = job(script("cases.py deletes_files_as_they_are_copied")).succeed()
+    assert {"scratch.tmp", "habits.py"} <= {Path(warning.split()[1]).name for warning in done.warnings}
+    assert done.config["finished"] and (done.data_dir / "notes.txt").read_text() == "kept"
+    assert b"kept" in [file.read_bytes() for file in (done.hosts[0].checkpoints / "script-files").iterdir()]
 
 
 def test_a_scripts_own_checkpoint_counts_until_the_job_has_one(job, tmp_path):

@@ -187,6 +187,23 @@ def swallows():
         fit(Regressor(nn.Linear(5, 1)))
 
 
+def deletes_files_as_they_are_copied():
+    """As a tracker's own process does with its temporary files, and here always at the worst moment."""
+
+    def delete_first(event, arguments):
+        if event == "shutil.copyfile" and Path(arguments[0]).name in ("scratch.tmp", "habits.py"):
+            Path(arguments[0]).unlink(missing_ok=True)
+
+    def write(*_):
+        Path("scratch.tmp").write_text("gone")
+        Path("notes.txt").write_text("kept")
+
+    sys.addaudithook(delete_first)
+    Path("command_line.py").unlink()
+    torch.optim.SGD([torch.zeros(1)]).step()
+    fit(callbacks=[L.pytorch.callbacks.LambdaCallback(on_train_batch_end=write)])
+
+
 def tests_on_one_rank():
     if (trainer := fit()).is_global_zero:
         trainer.test(datamodule=Points(), ckpt_path="best")

@@ -8,6 +8,7 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from lightning_byoc.checkpoints.latest import LoadedCheckpoint
+from lightning_byoc.sagemaker.archives import unless_deleted
 from lightning_byoc.sagemaker.changes import is_learning_rate, never_matters, sets_step_size
 from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.sagemaker.secret_values import masked
@@ -20,10 +21,11 @@ class Fingerprint:
         """`given` and `defaults` hold hyperparameters by name, and `code` holds the user's source files."""
         self._defaults = _comparable(defaults)
         self.values = _comparable({**defaults, **given})
-        # Line endings are left out, because a checkout on Windows changes them.
-        self.code = {
-            name: zlib.crc32(b"\n".join(file.read_bytes().splitlines())) for name, file in code.items()
-        }
+        self.code: dict[str, int] = {}
+        for name, file in code.items():
+            with unless_deleted(file):
+                # Line endings are left out, because a checkout on Windows changes them.
+                self.code[name] = zlib.crc32(b"\n".join(file.read_bytes().splitlines()))
 
     def check_resume_compatible(self, checkpoint: LoadedCheckpoint, say: Callable[[str], None]) -> list[str]:
         """Raise JobError for another run's checkpoint. Return the learning rates that this job changes."""

@@ -12,6 +12,7 @@ from pydantic_core import to_jsonable_python
 from lightning_byoc.checkpoints.model_state import is_saveable, write_exported_state
 from lightning_byoc.inference.signatures import parameters_of
 from lightning_byoc.runtime.protocols import StateDict
+from lightning_byoc.sagemaker.archives import unless_deleted
 from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.sagemaker.model_folder import FORMAT_VERSION, write_model_config
 from lightning_byoc.sagemaker.secret_values import masked
@@ -38,7 +39,8 @@ def write_description(
     model_state, config, exact = _without_secrets(model_state), masked(config), masked(exact)
     for relative, source in code.items():
         (folder / "code" / relative).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(source, folder / "code" / relative)
+        with unless_deleted(source):
+            shutil.copyfile(source, folder / "code" / relative)
     state = {
         "checkpoint": model_state if model_state.keys() - {"hyper_parameters"} else {},
         "state_dict": {name: value for name, value in rest.items() if not _survives_json(value)},

@@ -213,11 +213,14 @@ def _kill_descendants() -> None:
 
 def _chown_outputs(root: Path) -> None:
     """A container runs as root, and the user whose folders it mounts could not remove what it wrote."""
-    for folder in (root / "model", root / "output", root / "checkpoints") if os.geteuid() == 0 else ():
+    if os.geteuid() != 0:
+        return
+    for folder in (root / "model", root / "output", root / "checkpoints"):
         with suppress(OSError):
-            owner = folder.stat()
-            for path in folder.rglob("*") if owner.st_uid else ():
-                os.chown(path, owner.st_uid, owner.st_gid, follow_symlinks=False)
+            if (owner := folder.stat()).st_uid:
+                for path in folder.rglob("*"):
+                    with suppress(FileNotFoundError):  # the checkpoint sync's markers come and go
+                        os.chown(path, owner.st_uid, owner.st_gid, follow_symlinks=False)
 
 
 def _stop_on_signals() -> threading.Event:

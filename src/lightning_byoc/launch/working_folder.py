@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
-from lightning_byoc.sagemaker.archives import own_files
+from lightning_byoc.sagemaker.archives import own_files, unless_deleted
 from lightning_byoc.sagemaker.job import SOURCE_CHANNEL, Job
 from lightning_byoc.sagemaker.log_lines import say
 
@@ -17,10 +17,15 @@ def with_working_folder(job: Job, scratch: Path) -> Job:
     """The source may be read-only, or the user's own folder, so the script gets a copy."""
     if not job.has_source or job.source_dir.is_relative_to(scratch / "code"):
         return job
-    shutil.copytree(job.source_dir, scratch / "work", ignore_dangling_symlinks=True)
+    shutil.copytree(job.source_dir, scratch / "work", ignore_dangling_symlinks=True, copy_function=_copy)
     for parent, _, _ in os.walk(scratch / "work"):
         Path(parent).chmod(0o755)
     return replace(job, source_dir=scratch / "work")
+
+
+def _copy(source: str, destination: str) -> None:
+    with unless_deleted(Path(source)):
+        shutil.copy2(source, destination)
 
 
 def link_channels(job: Job) -> list[Path]:
@@ -65,7 +70,8 @@ def collect_outputs(job: Job, before: Collection[Path]) -> None:
         if job.cluster.node_rank or destination.exists():
             destination = job.output_data_dir / job.cluster.current_host / name
         destination.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(file, destination)
+        with unless_deleted(file):
+            shutil.copyfile(file, destination)
     if left_out:
         say(
             f"Warning: the script's files pass {OUTPUT_LIMIT_MB} MB, so the largest {len(left_out)} are not "
@@ -79,4 +85,4 @@ def remove_outputs(job: Job, before: Collection[Path]) -> None:
         if path.is_dir() and not path.is_symlink():
             path.rmdir()
         elif path.parent.resolve().is_relative_to(job.source_dir.resolve()):
-            path.unlink()
+            path.unlink(missing_ok=True)

@@ -4,12 +4,13 @@ import os
 import stat
 import tarfile
 import zlib
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
 from lightning_byoc.sagemaker.failure import JobError
+from lightning_byoc.sagemaker.log_lines import say
 
 # An archive may unpack to this size, or to this many times its own.
 _ALWAYS_UNPACKED_GB, _MOST_GROWTH = 2, 100
@@ -41,6 +42,17 @@ def own_files(folder: Path, skipped: Path | None = None) -> dict[Path, os.stat_r
     return files
 
 
+@contextmanager
+def unless_deleted(file: Path) -> Iterator[None]:
+    """The user's code, or a tool, may delete a file between its listing and its use."""
+    try:
+        yield
+    except FileNotFoundError:
+        if file.exists():
+            raise
+        say(f"Warning: {file} was deleted meanwhile, and is passed over.")
+
+
 def pack(files: Mapping[str, Path], archive: Path) -> None:
     """An earlier archive is replaced only by a complete one."""
     unfinished = archive.with_name(f"{archive.name}.partial")
@@ -48,7 +60,8 @@ def pack(files: Mapping[str, Path], archive: Path) -> None:
         # Weights barely compress, so a higher level only costs time.
         with tarfile.open(unfinished, "w:gz", compresslevel=1, dereference=True) as tar:
             for name, path in files.items():
-                tar.add(path, name)
+                with unless_deleted(path):
+                    tar.add(path, name)
         unfinished.replace(archive)
     finally:
         unfinished.unlink(missing_ok=True)

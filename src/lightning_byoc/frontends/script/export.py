@@ -20,6 +20,7 @@ from lightning_byoc.inference.model_files import write_description
 from lightning_byoc.inference.no_mesh import mesh_config
 from lightning_byoc.inference.reload_check import describe_difference
 from lightning_byoc.inference.weights_file import write_weights
+from lightning_byoc.sagemaker.archives import own_files
 from lightning_byoc.sagemaker.model_folder import (
     BESIDE_OWN,
     STATE,
@@ -148,13 +149,14 @@ class ScriptExport:
             Path(getattr(it, "__dict__", {}).get("__file__") or "")
             for it in (self._main, *sys.modules.values())
         }
+        present = own_files(self._job.source_dir, self._job.root)
         return {
             name: file
             for name, file in source.items()
-            if file.is_file() and not any(map(is_secret, [Path(name), *Path(name).parents]))
+            if file in present and not any(map(is_secret, [Path(name), *Path(name).parents]))
             # Where the script runs in the user's own folder, nobody has chosen what may leave it.
             if file in imported
-            or (self._job.has_source and (file.suffix == ".py" or file.stat().st_size <= _SMALL_FILE_BYTES))
+            or (self._job.has_source and (file.suffix == ".py" or present[file].st_size <= _SMALL_FILE_BYTES))
         }
 
     def _check(self, folder: Path) -> None:

@@ -13,6 +13,8 @@ import torch.multiprocessing
 from lightning import Fabric
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from lightning_byoc.sagemaker.archives import unless_deleted
+
 NEVER_FITS = (
     "the script never called Trainer.fit in its own process, so the container had nothing to distribute or "
     "resume. For other code, use an SDK entry_point without lightning-command."
@@ -49,8 +51,7 @@ def install_guards(
     # A hand-written loop would run to its end on every host before the missing fit was noticed.
     def check_first_step(*_: Any) -> None:
         hook.remove()
-        texts = (file.read_bytes() for file in source if file.suffix == ".py")
-        if not (has_trainer() or any(re.search(rb"\.fit\(|LightningCLI", text) for text in texts)):
+        if not (has_trainer() or any(_mentions_fit(file) for file in source if file.suffix == ".py")):
             refuse(NEVER_FITS)
 
     hook = register_optimizer_step_pre_hook(check_first_step)
@@ -61,6 +62,12 @@ def install_guards(
         init_process_group=lambda *_, **__: None,
         destroy_process_group=lambda group=None: group in (None, dist.group.WORLD) or destroy(group),
     )
+
+
+def _mentions_fit(file: Path) -> bool:
+    with unless_deleted(file):
+        return bool(re.search(rb"\.fit\(|LightningCLI", file.read_bytes()))
+    return False
 
 
 def _before(owner: Any, name: str, check: Callable[..., None]) -> None:

@@ -13,7 +13,7 @@ from lightning_byoc.checkpoints.writer import KEEP
 from lightning_byoc.frontends.script.checkpoint_files import CheckpointFiles
 from lightning_byoc.runtime.distributed import DistContext
 from lightning_byoc.runtime.protocols import StateDict
-from lightning_byoc.sagemaker.archives import own_files
+from lightning_byoc.sagemaker.archives import own_files, unless_deleted
 from lightning_byoc.sagemaker.sync import IGNORED, marker
 from lightning_byoc.worker import Worker
 
@@ -56,7 +56,8 @@ class KeptFiles:
         room, names = KEPT_LIMIT_MB * 2**20, {}
         for file in sorted(changed, key=changed.__getitem__):
             if file in self._checkpoints.saved or (room := room - changed[file][0]) >= 0:
-                names[str(file)] = self._keep(file, changed[file])
+                with unless_deleted(file):
+                    names[str(file)] = self._keep(file, changed[file])
             elif not self._warned:
                 self._warned = True
                 self._ranks.print(
