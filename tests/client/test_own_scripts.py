@@ -40,17 +40,18 @@ def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def test_a_scripts_project_is_sent_without_its_secrets_and_ignored_files(project, capsys):
-    assert request("--", "train.py").source.keys() == PROJECT.keys()
+@pytest.mark.parametrize("form", ["--", "--recipe"])
+def test_a_project_is_sent_without_its_secrets_and_ignored_files(project, capsys, form):
+    assert request(form, "train.py").source.keys() == PROJECT.keys()
     said = capsys.readouterr().err
     assert "Not sent (secrets): .aws, .env, .netrc, Credentials.json, keys/id_rsa, server.pem\n" in said
     assert "Not sent (in .gitignore): outputs, weights/old.ckpt\n" in said
 
 
-def test_a_recipe_still_sends_every_visible_file(project, capsys):
-    sent = request("--recipe", "train.py").source.keys()
-    assert sent == {*PROJECT, *IGNORED, *VISIBLE_SECRETS} - {"configs/.hidden/a.yaml"}
-    assert "server.pem looks like a secret" in capsys.readouterr().err
+def test_a_recipe_that_would_not_be_sent_is_refused(project, tmp_path):
+    (tmp_path / ".gitignore").write_text("train.py")
+    with pytest.raises(JobError, match=r"'train\.py' is among the files that are not sent"):
+        request("--recipe", "train.py")
 
 
 def test_the_words_of_a_command_stay_as_they_are(project):

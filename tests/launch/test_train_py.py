@@ -11,14 +11,6 @@ from support.jobs import assert_close
 
 pytestmark = pytest.mark.slow
 TRAIN_PY = (REPOSITORY / "train.py").read_text()
-# All the code of release 0.1.0's train.py.
-RELEASED = """
-import sys
-if __name__ == "__main__":
-    from lightning_byoc.cli import main
-    print("The released file runs.", flush=True)
-    main(sys.argv[1:])
-"""
 SHORT = {"recipe": PROBE, "epochs": 1}
 
 
@@ -73,9 +65,9 @@ def test_a_mistaken_edit_is_the_failure_reason(with_entry_point, old, new, words
     assert words in with_entry_point(edited(old, new)).fail()
 
 
-def test_the_released_train_py_still_works(with_entry_point):
-    done = with_entry_point(RELEASED).succeed()
-    assert done.config["finished"] and done.log.count("The released file runs.") == 2
+def test_an_entry_point_that_starts_its_own_job_again_is_refused(with_entry_point):
+    code = "from lightning_byoc.cli import main\nmain(['train'])\n"
+    assert "'entry.py' starts its own job again" in with_entry_point(code, hosts=1).fail()
 
 
 def fork_without(tmp_path, *folders):

@@ -89,6 +89,7 @@ def read_request(
     else:
         folder, recipe = _locate(hyperparameters.get("recipe"), options.source_dir)
         located = {"recipe": recipe} if recipe else {}
+        script = recipe if recipe and recipe.endswith(".py") else None
     if folder and SOURCE_CHANNEL in channels:
         raise JobError(
             f"the channel name '{SOURCE_CHANNEL}' is taken by the recipe's folder. Choose another."
@@ -96,11 +97,9 @@ def read_request(
     groups = _read_groups(options)
     places = [*channels.values(), *(getattr(options, it, None) for it in ("output_dir", "checkpoint_dir"))]
     not_source = {place.resolve() for place in places if isinstance(place, Path)}
-    source = source_files(folder, not_source, for_script=COMMAND_KEY in given) if folder else {}
+    source = source_files(folder, not_source) if folder else {}
     if script and script not in source:
-        raise JobError(
-            f"the script '{script}' is among the files that are not sent, or in a channel's folder."
-        )
+        raise JobError(f"'{script}' is among the files that are not sent, or in a channel's folder.")
     return Request(
         sum(len(group.hosts) for group in groups) or options.hosts or 1,
         channels,

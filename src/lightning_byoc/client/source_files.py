@@ -16,31 +16,22 @@ SOURCE_LIMIT_MB = 100
 _TOOLS = re.compile(
     r"\.(git|hg|svn|dvc|idea|vscode|tox|nox|eggs|pixi|ipynb_checkpoints|DS_Store|(.*_)?cache)"
 )
-# A recipe's hidden files are sent only up to this size, so that they cannot push it over the limit.
-_HIDDEN_BYTES = 2**16
 _NAMES_LISTED = 12
 
 
-def source_files(folder: Path, not_source: Collection[Path], for_script: bool) -> dict[str, Path]:
-    """By their names in the archive. A recipe's visible files are all sent, as its code may rely on that."""
+def source_files(folder: Path, not_source: Collection[Path]) -> dict[str, Path]:
+    """By their names in the archive."""
     size = 0
     left_out: dict[str, list[str]] = {}
     rules_in = cache(_ignore_rules)
 
     def reason_against(path: Path) -> str | None:
-        is_hidden = path.name.startswith(".")
         if _TOOLS.fullmatch(path.name):
             return "version control and tools"
         if path.is_dir() and (any(path.glob("pyvenv.cfg")) or any(path.glob("conda-meta"))):
             return "environments"
-        if is_secret(path) and (for_script or is_hidden):
+        if is_secret(path):
             return "secrets"
-        if not for_script:
-            return (
-                "hidden"
-                if is_hidden and (not path.is_file() or path.stat().st_size > _HIDDEN_BYTES)
-                else None
-            )
         # As in git, the nearest .gitignore that mentions the path decides.
         for parent in (it for it in path.parents if it.is_relative_to(folder)):
             name = path.relative_to(parent).as_posix() + "/" * path.is_dir()
@@ -56,14 +47,11 @@ def source_files(folder: Path, not_source: Collection[Path], for_script: bool) -
         if reason := reason_against(path):
             left_out.setdefault(reason, []).append(path.relative_to(folder).as_posix())
             return False
-        if is_secret(path):
-            print(f"Warning: {path} looks like a secret, and is sent with the recipe.", file=sys.stderr)
         size += path.stat().st_size if path.is_file() else 0
         if size > SOURCE_LIMIT_MB * 2**20:
-            remedy = "list it in .gitignore" if for_script else "move the recipe into a folder of its own"
             raise JobError(
                 f"{folder} is sent with the job, and passes {SOURCE_LIMIT_MB} MB at {path}. "
-                f"Give data as a --channel, or {remedy}."
+                "Give data as a --channel, or list it in .gitignore."
             )
         return True
 

@@ -22,7 +22,6 @@ from lightning_byoc.client.simulated_job import Interrupts, Rehearsal, Result
 from lightning_byoc.sagemaker.cluster import usable_cores
 from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.sagemaker.flags import add_output_dir
-from lightning_byoc.sagemaker.log_lines import OBJECTIVE
 from lightning_byoc.sagemaker.secret_values import masked_hyperparameters
 
 
@@ -69,10 +68,7 @@ def _open_study(
         "--tune-objective": objective.name,
         "--tune-maximize": objective.maximize,
     }
-    earlier = {"--tune-objective": OBJECTIVE, "--tune-maximize": False} | study.user_attrs.get("asked", asked)
-    earlier |= masked_hyperparameters(
-        {key: earlier[key] for key in request.hyperparameters if key in earlier}
-    )
+    earlier = dict(study.user_attrs.get("asked", asked))
     # Until a trial has a score, the objective may still be corrected.
     if not study.get_trials(states=[TrialState.COMPLETE]):
         earlier |= {name: asked[name] for name in ("--tune-objective", "--tune-maximize")}

@@ -24,6 +24,8 @@ from lightning_byoc.worker import Worker
 
 # The launcher acts on these, and the script never sees them.
 LAUNCH_KEYS = ("processes-per-host", "join-timeout", "peer-timeout")
+# Tells a launcher that the script starts from its own job's, which would run the script without end.
+_RUNNING_VARIABLE = "BYOC_RUNNING_JOB"
 # The toolkit has a variable for each of these, and leaves them out of SM_FRAMEWORK_PARAMS.
 _TOOLKITS_OWN = tuple(
     f"sagemaker-{name}"
@@ -38,7 +40,11 @@ def find_script(job: Job) -> Path | None:
     script = job.source_dir / job.program
     if not script.is_file():
         raise JobError(f"the entry point '{job.program}' is not in the job's source.")
-    return None if entry_point_is_train_py(job) else script
+    if entry_point_is_train_py(job):
+        return None
+    if os.environ.get(_RUNNING_VARIABLE) == str(job.root):
+        raise JobError(f"the entry point '{job.program}' starts its own job again. Send train.py instead.")
+    return script
 
 
 def own_values(job: Job) -> dict[str, Any]:
@@ -56,7 +62,7 @@ def run_script(script: Path, gpus: int, worker: Worker) -> bool:
     program = ["bash"] if script.suffix == ".sh" else [python, "-u"]
     process = subprocess.Popen(
         [*program, str(script), *arguments],
-        env=os.environ | toolkit_variables(job, values, arguments, gpus),
+        env=os.environ | toolkit_variables(job, values, arguments, gpus) | {_RUNNING_VARIABLE: str(job.root)},
         stderr=subprocess.PIPE,
     )
     heartbeat.beat()

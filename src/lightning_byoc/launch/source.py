@@ -64,9 +64,9 @@ def hand_over(job: Job, arguments: Sequence[str], stop_requested: bool) -> NoRet
 
 
 def entry_point_is_train_py(job: Job) -> bool:
-    """Any version of train.py, under any name, imports the launcher or the command line."""
+    """A copy of train.py, under any name, imports the launcher."""
     file = job.source_dir / (job.program or "")
-    imports_launcher = rb"(?m)^\s*(from|import) lightning_byoc(\.| import )(launch|cli|train)\b"
+    imports_launcher = rb"(?m)^\s*(from|import) lightning_byoc(\.| import )launch\b"
     return file.is_file() and bool(re.search(imports_launcher, file.read_bytes()))
 
 
