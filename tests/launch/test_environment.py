@@ -1,10 +1,13 @@
 """EFA is asked for only where it can work, and ranks on one machine get cores of their own."""
 
+import sys
+
 import pytest
 
 from lightning_byoc.launch.environment import fabric_variables, own_cores
 from lightning_byoc.runtime.device import usable_gpus
 from lightning_byoc.sagemaker.cluster import Cluster
+from support import run
 
 
 @pytest.mark.parametrize("missing", [None, "device", "libfabric", "plugin"])
@@ -41,3 +44,11 @@ def test_a_rehearsed_host_sees_only_its_own_gpus(monkeypatch, visible, gpus, nee
     monkeypatch.setattr("torch.cuda.device_count", lambda: gpus)
     assert ",".join(usable_gpus(Cluster(("a", "b"), "b", rehearsal=True), needed)) == own
     assert len(usable_gpus(Cluster(("a", "b"), "b"), needed)) == gpus
+
+
+def test_the_workers_are_forked_from_a_process_that_has_lightning_and_no_thread():
+    program = (
+        "import sys, threading, lightning_byoc.launch.preloaded;"
+        "print('lightning_byoc.training.attach' in sys.modules, threading.active_count())"
+    )
+    assert run(sys.executable, "-c", program).stdout == "True 1\n"

@@ -1,11 +1,13 @@
 """Imported once on each host, by the process from which the workers are forked."""
 
 import gc
+from importlib import import_module
 
 # These imports make a million objects and no garbage; collecting meanwhile costs seconds.
 gc.disable()
-import torch.utils.tensorboard  # noqa: E402, F401
-
+import_module("torch.utils.tensorboard")
+import_module("lightning_byoc.inference.export")
+import_module("lightning_byoc.frontends.script.run")
 # Frozen objects are never walked again, so their pages stay shared between the workers.
 gc.freeze()
 gc.enable()
