@@ -186,7 +186,7 @@ def _shut_down() -> None:
     vars(threading)["_shutdown"]()
     atexit._run_exitfuncs()
     for file in gc.get_objects():
-        if issubclass(type(file), io.IOBase):
+        if issubclass(type(file), io.IOBase.__mro__[1]):  # the abstract class is ten times as slow to test
             with suppress(OSError, ValueError):  # it is closed already
                 file.flush()
     gc.collect()

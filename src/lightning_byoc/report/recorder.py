@@ -37,7 +37,7 @@ class Recorder:
         self._job: Job | None = None
         self._first_step, self._steps_before, self._memory = -1, 0, 0
         self._usage: HostUsage | None = None
-        self._sampled_at = self._measured_at = 0.0
+        self._sampled_at = self._measured_at = time.monotonic()
 
     def begin(self, job: Job, heartbeat: Heartbeat | None = None) -> None:
         self._job, self._heartbeat = job, heartbeat

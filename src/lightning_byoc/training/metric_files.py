@@ -19,8 +19,9 @@ def write_table(rows: list[Row], folder: Path) -> None:
 def draw_curves(rows: list[Row], folder: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(7, 4), layout="constrained")
-    axes = figure.subplots()
+    figure = Figure(figsize=(7, 4))
+    # Fixed margins, because a computed layout draws the figure twice.
+    axes = figure.add_axes((0.13, 0.12, 0.85, 0.83))
     rows = [row for row in rows if "step" in row]
     for name in dict.fromkeys(name for row in rows for name in row if "loss" in name.lower()):
         points = [(row["step"], row[name]) for row in rows if name in row]
