@@ -3,19 +3,27 @@
 import json
 import os
 import runpy
+import signal
 import socket
 import subprocess
+import sys
+import tempfile
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 from filelock import FileLock
 from hypothesis import settings
 
-from support import REPOSITORY, SAMPLE, free_port, wait_until
+from support import REPOSITORY, SAMPLE, free_port, stacks_of, wait_until
 from support.docker import build, docker, need
 from support.jobs import Job
 
 OFFLINE = Path(__file__).parent / "support" / "offline"
+SCRATCH = tempfile.TemporaryDirectory()
+# The first Docker test may have to build the image.
+DOCKER_SECONDS = 1200
 
 for name in [name for name in os.environ if name.startswith(("AWS_", "SAGEMAKER_", "MLFLOW_"))]:
     del os.environ[name]
@@ -33,6 +41,7 @@ os.environ.update(
     MLFLOW_DISABLE_TELEMETRY="true",
     HF_HUB_OFFLINE="1",
     PYTHONPATH=str(OFFLINE),
+    BYOC_TEST_STACKS=str(Path(SCRATCH.name, "stacks")),
 )
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -44,11 +53,30 @@ runpy.run_path(OFFLINE / "sitecustomize.py")
 def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("docker"):
+            item.add_marker(pytest.mark.timeout(DOCKER_SECONDS))
             # One worker takes these in turn, because they share ports and tags.
             if not item.get_closest_marker("xdist_group"):
                 item.add_marker(pytest.mark.xdist_group("docker"))
             if not os.environ.get("BYOC_TEST_BASE"):
                 item.add_marker(pytest.mark.skip("needs Docker: set BYOC_TEST_BASE, such as to ubuntu:22.04"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_timeout_set_timer():
+    """A test that hangs mostly waits for another process, so its failure shows theirs, and ends them."""
+    result = yield
+    fail = signal.getsignal(signal.SIGALRM)
+
+    def show_stacks_and_fail(*arguments):
+        descendants = psutil.Process().children(recursive=True)
+        print(stacks_of(descendants), file=sys.stderr)
+        for process in descendants:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        fail(*arguments)
+
+    signal.signal(signal.SIGALRM, show_stacks_and_fail)
+    return result
 
 
 def pytest_runtest_setup(item):

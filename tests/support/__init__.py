@@ -1,5 +1,6 @@
 import os
 import random
+import signal
 import socket
 import subprocess
 import sys
@@ -7,6 +8,8 @@ import tarfile
 import time
 from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 REPOSITORY = Path(__file__).parents[2]
 SCRIPTS = REPOSITORY / "tests" / "scripts"
@@ -45,6 +48,18 @@ def free_port():
         port = random.SystemRandom().choice(ports)
         with suppress(OSError), socket.create_server(("127.0.0.1", port)) as probe:
             return probe.getsockname()[1]
+
+
+def stacks_of(processes):
+    """Where each Python process stands."""
+    file = Path(os.environ["BYOC_TEST_STACKS"])
+    file.write_text("")
+    for process in processes:
+        with suppress(psutil.NoSuchProcess), file.open("a") as stacks:
+            print(f"{process}, a child of {process.ppid()}", file=stacks, flush=True)
+            process.send_signal(signal.SIGUSR2)
+            time.sleep(0.5)
+    return file.read_text()
 
 
 def wait_until(condition, seconds=180):

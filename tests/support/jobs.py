@@ -5,14 +5,12 @@ done it once. `cold=True` runs `python train.py` instead.
 """
 
 import csv
-import faulthandler
 import json
 import multiprocessing
 import os
 import shutil
 import signal
 import sys
-import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -20,11 +18,10 @@ import numpy as np
 import psutil
 import pytest
 
-from support import RECIPES, REPOSITORY, SCRIPTS, free_port, wait_until
+from support import RECIPES, REPOSITORY, SCRIPTS, free_port, stacks_of, wait_until
 
 WARM = multiprocessing.get_context("forkserver")
-LATE_IMPORTS = ["matplotlib.figure", "matplotlib.backends.backend_agg", "omegaconf"]
-WARM.set_forkserver_preload(["lightning_byoc.train", "lightning_byoc.launch.preloaded", *LATE_IMPORTS])
+WARM.set_forkserver_preload(["warm_up"])
 
 
 class Host:
@@ -37,7 +34,6 @@ class Host:
 
     def start(self, variables, cold):
         (self.root / "log").touch()
-        (self.root / "stacks").touch()
         self.process = WARM.Process(target=_run_host, args=(self.root, variables, cold))
         self.process.start()
 
@@ -72,20 +68,11 @@ class Host:
 
     def signal_everything(self, number):
         """To every process, as when the instance dies or freezes."""
-        for process in self._processes():
+        for process in self.processes():
             with suppress(psutil.NoSuchProcess):
                 process.send_signal(number)
 
-    def stacks(self):
-        """Where each process stands."""
-        for process in self._processes():
-            with suppress(psutil.NoSuchProcess), (self.root / "stacks").open("a") as file:
-                print(f"{self.name}: {process}, a child of {process.ppid()}", file=file, flush=True)
-                process.send_signal(signal.SIGUSR2)
-                time.sleep(0.5)
-        return (self.root / "stacks").read_text()
-
-    def _processes(self):
+    def processes(self):
         with suppress(psutil.NoSuchProcess):
             if self.process and self.status is None:
                 return [entry := psutil.Process(self.process.pid), *entry.children(recursive=True)]
@@ -158,7 +145,7 @@ class Job:
             wait_until(condition)
         except AssertionError as error:
             summary = f"{error}, with exit statuses {self._statuses}"
-            stacks = "".join(host.stacks() for host in self.hosts if host.process)
+            stacks = stacks_of([process for host in self.hosts for process in host.processes()])
             raise AssertionError(f"{summary}\n{self.log}\n{stacks}") from None
 
     @property
@@ -290,7 +277,6 @@ def _run_host(root, variables, cold):
     os.dup2(log, 2)
     if cold:
         os.execv(sys.executable, [sys.executable, REPOSITORY / "train.py", "train"])
-    faulthandler.register(signal.SIGUSR2, os.open(Path("stacks"), os.O_WRONLY | os.O_APPEND))
 
     from lightning_byoc.launch import worker_process
     from lightning_byoc.train import train

@@ -1,5 +1,8 @@
-"""Every Python process of the tests imports this, and can then reach loopback and nothing else."""
+"""Every Python process of the tests imports this. It can then reach only loopback, and show its stack."""
 
+import faulthandler
+import os
+import signal
 import socket
 import sys
 
@@ -16,3 +19,5 @@ def refuse_outside_hosts(event, arguments):
 
 
 sys.addaudithook(refuse_outside_hosts)
+if stacks := os.environ.get("BYOC_TEST_STACKS"):
+    faulthandler.register(signal.SIGUSR2, os.open(stacks, os.O_WRONLY | os.O_APPEND | os.O_CREAT))
