@@ -40,7 +40,7 @@ os.environ.update(
     SAGEMAKER_SUPPRESS_V2_WARNING="1",
     MLFLOW_DISABLE_TELEMETRY="true",
     HF_HUB_OFFLINE="1",
-    PYTHONPATH=str(OFFLINE),
+    PYTHONPATH=os.pathsep.join(filter(None, [str(OFFLINE), os.environ.get("PYTHONPATH")])),
     BYOC_TEST_STACKS=str(Path(SCRATCH.name, "stacks")),
 )
 

@@ -1,4 +1,6 @@
-"""The image has an older torch and Python than the environment, so the parity suite runs there too."""
+"""The image has an older torch and Python than the environment, so some parity cases run there too."""
+
+import os
 
 import pytest
 
@@ -8,22 +10,25 @@ from support.docker import docker
 pytestmark = [pytest.mark.docker, pytest.mark.xdist_group("parity-in-image")]
 
 
-def test_the_parity_suite_passes_in_the_image(image):
-    with_pytest = "lightning-byoc:parity"
-    docker(
-        "build", "--tag", with_pytest, "-", input=f"FROM {image}\nRUN pip install pytest hypothesis rich\n"
-    )
+def test_the_cases_that_depend_on_torch_pass_in_the_image(image, tmp_path):
+    # In a mounted folder, because a new layer on this image takes long to commit.
+    common = ["run", "--rm", f"--user={os.getuid()}", f"--volume={tmp_path}:/tools", "--env=HOME=/tools"]
+    install = [
+        "install",
+        "--quiet",
+        "--no-compile",
+        "--target=/tools",
+        "pytest",
+        "pytest-timeout",
+        "hypothesis",
+    ]
+    docker(*common, "--entrypoint=pip", image, *install)
     options = [
-        "--rm",
         "--network=none",
         "--shm-size=1g",
         f"--volume={REPOSITORY}/tests:/opt/program/tests:ro",
+        *(f"--env={it}" for it in ("BYOC_TEST_ONLY_RESTARTS=1", "PYTHONPATH=/tools", "USER=tester")),
     ]
-    try:
-        done = run(
-            "docker", "run", *options, "--entrypoint=pytest", with_pytest, "-q", "--tb=short", "tests/parity"
-        )
-    finally:
-        docker("rmi", with_pytest)
-    summary = done.stdout.splitlines()[-1]
-    assert "passed" in summary and "skipped" not in summary
+    command = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "-m", "in_image", "tests/parity"]
+    done = run("docker", *common, *options, "--entrypoint=python", image, *command)
+    assert done.stdout.splitlines()[-1].startswith("24 passed")

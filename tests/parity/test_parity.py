@@ -2,11 +2,13 @@
 
 import importlib
 import os
+import re
 import sys
 
 import lightning as L
 import pytest
 import torch
+from lightning.fabric.utilities.spike import TrainingSpikeException
 from lightning.pytorch.plugins import DoublePrecision
 from lightning.pytorch.tuner import Tuner
 
@@ -19,8 +21,16 @@ sys.path.append(str(RECIPES))
 parity = importlib.import_module("parity")
 
 REFUSED = {"BatchSizeFinder": "Batch size finder is not supported"}
+# These change no weight, so they share their jobs. A Trainer takes only one progress bar.
+PASSIVE = {
+    "ProgressBar": "ProgressBar DeviceStatsMonitor Checkpoint Timer",
+    "RichProgressBar": "RichProgressBar RichModelSummary ThroughputMonitor BasePredictionWriter",
+    "TQDMProgressBar": "TQDMProgressBar ModelSummary LearningRateMonitor OnExceptionCheckpoint",
+}
+ACTIVE = [name for name in parity.CALLBACKS if name not in {*REFUSED, *" ".join(PASSIVE.values()).split()}]
 CASES = {
-    **{name: {"callback": name} for name in parity.CALLBACKS if name not in REFUSED},
+    **{name: {"callback": names} for name, names in PASSIVE.items()},
+    **{name: {"callback": name} for name in ACTIVE},
     **{f"scheduler-{name}": {"scheduler": name} for name in parity.SCHEDULERS},
     # Batch statistics depend on the batch, so two ranks differ from one under stock DDP too.
     "swa-batch-norm": {
@@ -53,6 +63,19 @@ CASES = {
 }
 # Each rank of a finder judges by its own loss, under stock DDP too.
 CASES["LearningRateFinder"]["ranks"] = CASES["tuner"]["ranks"] = 1
+# A restart wraps the model and starts the loader workers anew, which could hide a fault in these.
+ALSO_UNINTERRUPTED = {
+    "unfreezes-itself",
+    "BackboneFinetuning",
+    "persistent-workers",
+    "StochasticWeightAveraging",
+}
+# The image has another torch and the same Lightning.
+DEPENDS_ON_TORCH = re.compile(
+    r"scheduler-.*|ModelPruning.*|Callback-parametrize|.*Averaging|swa-batch-norm|.*Finetuning|unfreezes-itself"
+    r"|.*closure|manual-two-optimizers|accumulate-and-clip|bf16-mixed|plain-attributes|persistent-workers"
+    r"|batch-sampler"
+)
 
 
 def model_arguments(case):
@@ -60,8 +83,8 @@ def model_arguments(case):
 
 
 def stock(case, folder):
-    """What a stock Trainer records, and what `load_from_checkpoint` gives after it."""
-    L.seed_everything(0)
+    """What a stock Trainer records, and the Trainer."""
+    torch.manual_seed(0)
     model_class = getattr(parity, case.get("model", "Model"))
     model = model_class(**model_arguments(case), width=6)
     data = getattr(parity, case.get("data", "Data"))(samples=case.get("samples", 41))
@@ -74,8 +97,7 @@ def stock(case, folder):
         Tuner(trainer).lr_find(model, datamodule=data, min_lr=1e-3, max_lr=0.1, num_training=20)
     trainer.callbacks.insert(0, SavesAtTheEnd(folder / "stock.ckpt"))
     trainer.fit(model, datamodule=data)
-    del os.environ["PL_GLOBAL_SEED"], os.environ["PL_SEED_WORKERS"]
-    return torch.load(folder / "record.pt"), model_class
+    return torch.load(folder / "record.pt"), trainer
 
 
 class SavesAtTheEnd(L.Callback):
@@ -116,7 +138,6 @@ def hyperparameters(case, ranks, folder):
         "batch-size": 8 // ranks,
         "samples": case.get("samples", 41),
         "precision": case.get("precision", "32-true"),
-        "checkpoint-every-steps": 1,
         "trainer.log-every-n-steps": 2,
         **model_arguments(case),
         **{f"trainer.{name}": value for name, value in case.get("trainer", {}).items()},
@@ -154,25 +175,71 @@ def assert_matches(done, expected, model_class, folder, tolerance):
     assert not done.warnings
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_one_rank_two_ranks_and_a_restart_match_a_stock_trainer(job, tmp_path, monkeypatch, name):
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(it, marks=pytest.mark.in_image) if DEPENDS_ON_TORCH.fullmatch(it) else it for it in CASES],
+)
+def test_one_rank_and_two_with_a_restart_match_a_stock_trainer(job, tmp_path, monkeypatch, name):
     case = CASES[name]
     if name.startswith("Rich"):
         pytest.importorskip("rich")
     monkeypatch.chdir(tmp_path)
-    expected, model_class = stock(case, tmp_path)
+    expected, trainer = stock(case, tmp_path)
+    model_class = type(trainer.lightning_module)
     most, tolerance = case.get("ranks", 2), case.get("tolerance", 1e-5)
-    for ranks in {1, most}:
-        done = job(hyperparameters(case, ranks, tmp_path), ranks).succeed()
-        assert_matches(done, expected, model_class, tmp_path, tolerance)
+    if "BYOC_TEST_ONLY_RESTARTS" not in os.environ:
+        for ranks in (1, 2) if name in ALSO_UNINTERRUPTED else (1,):
+            done = job(hyperparameters(case, ranks, tmp_path), ranks).succeed()
+            assert_matches(done, expected, model_class, tmp_path, tolerance)
     # Past the middle, so that a second epoch's changes lie before the restart.
-    killed = job(
-        hyperparameters(case, most, tmp_path), most, variables={"DIE_AT": str(expected["step"] * 5 // 8)}
-    )
-    assert "SIGKILL" in killed.fail()
-    resumed = killed.restarted(job).succeed()
+    resumed = killed(job, hyperparameters(case, most, tmp_path), most, expected["step"] * 5 // 8).succeed()
     assert "Resuming from step" in resumed.log
     assert_matches(resumed, expected, model_class, tmp_path, tolerance)
+    for monitor, prefix in [("DeviceStatsMonitor", "DeviceStatsMonitor"), ("ThroughputMonitor", "train/")]:
+        if monitor in case.get("callback", ""):
+            assert any(logged.startswith(prefix) for _, logged, _ in expected["points"])
+    if name == "Timer-expires":
+        assert expected["step"] == 20
+
+
+def killed(job, asked, hosts, step):
+    """The attempt that follows one which was killed at this step."""
+    first = job(asked | {"checkpoint-every-steps": 1}, hosts, variables={"DIE_AT": str(step)})
+    assert "SIGKILL" in first.fail()
+    return first.restarted(job)
+
+
+def test_a_prediction_writer_gets_what_it_gets_from_a_stock_trainer(job, tmp_path):
+    case = {"callback": "BasePredictionWriter"}
+    _, trainer = stock(case, tmp_path)
+    trainer.predict(datamodule=parity.Data())
+    # The last weights, which the stock Trainer predicts with.
+    trained = job(hyperparameters(case, 1, tmp_path) | {"monitor": ""}).succeed()
+    done = job({"task": "predict"}, channels={"model": trained.model_dir}).succeed()
+    for name in ("predictions-0.pt", "predictions-1.pt"):
+        torch.testing.assert_close(torch.load(done.data_dir / name), torch.load(tmp_path / name))
+
+
+def test_an_exception_leaves_the_checkpoint_that_it_leaves_under_a_stock_trainer(job, tmp_path, monkeypatch):
+    case = {"callback": "OnExceptionCheckpoint", "model": "Raises"}
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match="a bad batch"):
+        stock(case, tmp_path)
+    failed = job(hyperparameters(case, 2, tmp_path), 2)
+    assert "ValueError: a bad batch" in failed.fail()
+    ours, theirs = (torch.load(it / "on_exception.ckpt") for it in (failed.hosts[0].root, tmp_path))
+    assert ours["global_step"] == theirs["global_step"] == 9
+    torch.testing.assert_close(ours["state_dict"], theirs["state_dict"])
+
+
+def test_a_spike_in_the_first_step_after_a_restart_is_detected(job, tmp_path, monkeypatch):
+    case = {"callback": "SpikeDetection", "model": "Spikes"}
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(TrainingSpikeException) as detected:
+        stock(case, tmp_path)
+    resumed = killed(job, hyperparameters(case, 2, tmp_path), 2, step=15)
+    assert f"TrainingSpikeException: {detected.value}" in resumed.fail()
+    assert (resumed.hosts[0].root / "spikes.json").read_text() == (tmp_path / "spikes.json").read_text()
 
 
 @pytest.mark.parametrize("name", REFUSED)

@@ -36,9 +36,12 @@ class Points(DummyLogger):
         self.points = points
 
     def log_metrics(self, metrics, step=None):
-        self.points += [
-            (step, name, float(value)) for name, value in metrics.items() if name[:2] in ("t/", "v/", "lr")
-        ]
+        for name, value in metrics.items():
+            if name.startswith(("t/", "v/", "lr")):
+                self.points.append((step, name, float(value)))
+            # What the monitors measure differs from run to run, but not what they log, or when.
+            elif name.startswith(("DeviceStatsMonitor", "train/", "validate/")):
+                self.points.append((step, name, 0.0))
 
 
 class Recorder(L.Callback):
@@ -85,7 +88,18 @@ class OwnFinetuning(cb.BaseFinetuning):
 
 
 class Writer(cb.BasePredictionWriter):
-    pass
+    def write_on_batch_end(self, trainer, model, prediction, batch_indices, batch, batch_idx, dataloader_idx):
+        torch.save(prediction, Path(trainer.default_root_dir, f"predictions-{batch_idx}.pt"))
+
+
+class StepTimer(cb.Timer):
+    """Each step takes a second on this clock, so it expires at the same step in every run."""
+
+    def setup(self, trainer, model, stage):
+        self._trainer = trainer
+
+    def time_elapsed(self, stage="train"):
+        return self._trainer.global_step
 
 
 class QuietBar(cb.ProgressBar):
@@ -153,10 +167,11 @@ CALLBACKS = {
     "ProgressBar": QuietBar,
     "RichModelSummary": cb.RichModelSummary,
     "RichProgressBar": cb.RichProgressBar,
-    "SpikeDetection": lambda: cb.SpikeDetection(atol=100),
+    "SpikeDetection": lambda: cb.SpikeDetection(atol=100, exclude_batches_path="spikes.json"),
     "StochasticWeightAveraging": swa,
     "ThroughputMonitor": lambda: cb.ThroughputMonitor(lambda batch: len(batch[0])),
     "Timer": lambda: cb.Timer("00:01:00:00"),
+    "Timer-expires": lambda: StepTimer("00:00:00:20"),
     "TQDMProgressBar": cb.TQDMProgressBar,
     "WeightAveraging": cb.WeightAveraging,
 }
@@ -217,8 +232,11 @@ class Model(L.LightningModule):
     def test_step(self, batch):
         self.log("test_loss", self.loss(batch), batch_size=len(batch[1]))
 
+    def predict_step(self, batch):
+        return self(batch[0])
+
     def configure_callbacks(self):
-        return [Recorder(), *([CALLBACKS[self.hparams.callback]()] if self.hparams.callback else [])]
+        return [Recorder(), *(CALLBACKS[name]() for name in self.hparams.callback.split())]
 
     def configure_optimizers(self):
         optimizer = torch.optim.SGD(
@@ -236,6 +254,18 @@ class Normalised(Model):
     def __init__(self, **arguments):
         super().__init__(**arguments)
         self.backbone.append(nn.BatchNorm1d(6))
+
+
+class Raises(Model):
+    def training_step(self, batch):
+        if self.global_step == 9:
+            raise ValueError("a bad batch")
+        return super().training_step(batch)
+
+
+class Spikes(Model):
+    def training_step(self, batch):
+        return super().training_step(batch) + 1000 * (self.global_step == 15)
 
 
 class TwoOptimizers(Model):
@@ -363,6 +393,8 @@ class Data(L.LightningDataModule):
 
     def test_dataloader(self):
         return Data.val_dataloader(self)
+
+    predict_dataloader = test_dataloader
 
 
 class TwoValidationLoaders(Data):
