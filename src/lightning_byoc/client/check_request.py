@@ -23,19 +23,12 @@ def check(request: Request, more: Mapping[str, str] | None = None) -> None:
     given = by_canonical_name({**request.hyperparameters, **(more or {})})
     hyperparameters, platform = split_platform_keys(given)
     channels = {
-        name: Channel(root / "input" / "data" / name, name in request.sharded) for name in request.channels
+        name: Channel(root / "input/data" / name, name in request.sharded) for name in request.channels
     }
     cluster = assign_roles(Cluster(tuple(sorted(request.host_names)), groups=request.groups), given)
     cluster = replace(cluster, current_host=cluster.training_hosts[0])
-    job = Job(
-        cluster,
-        root,
-        root,
-        channels,
-        hyperparameters,
-        platform=platform,
-        source_dir=request.source_dir or root,
-    )
+    source_dir = request.source_dir or root
+    job = Job(cluster, root, root, channels, hyperparameters, platform=platform, source_dir=source_dir)
     if find_script(job := with_extensions(job)):
         return
     if request.sharded and len(cluster.training_hosts) < len(cluster.hosts):

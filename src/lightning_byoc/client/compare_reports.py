@@ -1,6 +1,5 @@
 """`byoc report`: one page that compares runs or trials."""
 
-import argparse
 import re
 import tarfile
 import zlib
@@ -11,25 +10,17 @@ from pathlib import Path
 from lightning_byoc.report.page import BESIDE_OWN, REPORT, records_in, render
 from lightning_byoc.report.record import RunRecord
 from lightning_byoc.sagemaker.failure import JobError
+from lightning_byoc.sagemaker.flags import command_parser
 
 _LIMIT_MB = 50
 _PLACES = (BESIDE_OWN, REPORT, f"output/data/{BESIDE_OWN}", f"output/data/{REPORT}", "output.tar.gz")
 
 
 def main(arguments: Sequence[str]) -> int:
-    parser = argparse.ArgumentParser(
-        prog="byoc report", description="Compare runs or trials on one page.", allow_abbrev=False
-    )
-    parser.add_argument(
-        "runs",
-        nargs="+",
-        type=Path,
-        metavar="RUN",
-        help="the folder of a run or a search, an output.tar.gz or a report.html",
-    )
-    parser.add_argument(
-        "--output", type=Path, default=Path("comparison.html"), help="default: comparison.html"
-    )
+    parser = command_parser("report", "Compare runs or trials on one page.")
+    places = "the folder of a run or a search, an output.tar.gz or a report.html"
+    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help=places)
+    parser.add_argument("--output", type=Path, default="comparison.html", help="default: comparison.html")
     options = parser.parse_args(arguments)
     runs = [run for place in options.runs for run in _runs_at(place)]
     options.output.write_text(render(runs), encoding="utf-8")

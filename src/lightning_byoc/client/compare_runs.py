@@ -38,18 +38,16 @@ def _differences(expected: Path, actual: Path) -> Iterator[Difference]:
         other_data |= any(then["batch"] != now["batch"] for then, now in pairs)
         for then, now in pairs:
             for name in _unequal(then["tensors"], now["tensors"]):
-                yield Difference(
-                    f"The first difference is at step {step}, in the tensor '{name}'.", other_data
-                )
+                where = f"at step {step}, in the tensor '{name}'"
+                yield Difference(f"The first difference is {where}.", other_data)
     if (steps := last_step(expected)) != last_step(actual):
         yield Difference(f"One run ended at step {steps}, and the other at step {last_step(actual)}.")
     for then, now in itertools.zip_longest(_metrics(expected), _metrics(actual), fillvalue={}):
         for name in _unequal(then, now):
             where = f"at step {then['step']}" if then.get("step") else "after training"
             values = f"{then.get(name) or 'missing'} in one run and {now.get(name) or 'missing'} in the other"
-            yield Difference(
-                f"The first difference is {where}, in the metric '{name}': {values}.", other_data
-            )
+            where += f", in the metric '{name}'"
+            yield Difference(f"The first difference is {where}: {values}.", other_data)
     for name in _unequal(_weights(expected), _weights(actual)):
         yield Difference(f"Every step agrees, but the exported tensor '{name}' differs.")
 

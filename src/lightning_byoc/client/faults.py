@@ -39,13 +39,8 @@ class Fault:
             raise JobError(f"--fault names '{match['host']}', but the hosts are {', '.join(hosts)}.")
         usual = hosts if match["kind"].startswith("spot") else hosts[-1:]
         struck = [match["host"]] if match["host"] else usual
-        return cls(
-            text,
-            _SIGNALS[match["kind"]],
-            tuple(struck),
-            int(match["step"] or 0),
-            float(match["seconds"] or 0),
-        )
+        step, seconds = int(match["step"] or 0), float(match["seconds"] or 0)
+        return cls(text, _SIGNALS[match["kind"]], tuple(struck), step, seconds)
 
     @property
     def spares_host(self) -> bool:

@@ -24,14 +24,8 @@ def local_session(serving_port: int = 8080) -> Iterator[LocalSession]:
     with tempfile.TemporaryDirectory(prefix="byoc-local-", ignore_cleanup_errors=True) as name:
         scratch = Path(name).resolve()
         # Docker's own 64 MB of shared memory is too little for loader workers.
-        session.config = {
-            "local": {
-                "local_code": True,
-                "serving_port": serving_port,
-                "container_root": str(scratch),
-                "container_config": {"shm_size": "2g"},
-            }
-        }
+        local = {"local_code": True, "serving_port": serving_port, "container_root": str(scratch)}
+        session.config = {"local": local | {"container_config": {"shm_size": "2g"}}}
         if not shutil.which("docker-compose"):
             # The SDK takes `docker compose` only if its version says "v2", but any `docker-compose`.
             (scratch / "docker-compose").write_text('#!/bin/sh\nexec docker compose "$@"\n')

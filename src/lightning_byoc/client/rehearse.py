@@ -18,20 +18,15 @@ from lightning_byoc.sagemaker.log_lines import printed_value
 def rehearsal_parser(command: str, description: str) -> argparse.ArgumentParser:
     parser = request_parser(command, description)
     add_output_dir(parser)
-    parser.add_argument(
-        "--checkpoint-dir",
-        type=Path,
-        metavar="DIR",
-        help="stands in for the S3 checkpoint prefix; give an earlier rehearsal's to continue it",
-    )
+    stands_in = "stands in for the S3 checkpoint prefix; give an earlier rehearsal's to continue it"
+    parser.add_argument("--checkpoint-dir", type=Path, metavar="DIR", help=stands_in)
     parser.add_argument("--fault", action="append", default=[], metavar="KIND[:HOST]@WHEN", help=FAULT_HELP)
     return parser
 
 
 def main(arguments: Sequence[str]) -> int:
-    parser = rehearsal_parser(
-        "rehearse", "Run a whole job as several hosts on this machine, without Docker or AWS."
-    )
+    description = "Run a whole job as several hosts on this machine, without Docker or AWS."
+    parser = rehearsal_parser("rehearse", description)
     options, words = parser.parse_known_args(arguments)
     request = local_request(options, words)
     faults = [Fault.read(text, request.host_names) for text in options.fault]
@@ -42,10 +37,8 @@ def main(arguments: Sequence[str]) -> int:
     if result.failure:
         print(f"The job failed: {result.failure}", file=sys.stderr)
     elif result.status:
-        print(
-            f"The job was stopped. To continue, add --checkpoint-dir {rehearsal.store.folder}",
-            file=sys.stderr,
-        )
+        folder = rehearsal.store.folder
+        print(f"The job was stopped. To continue, add --checkpoint-dir {folder}", file=sys.stderr)
     return result.status
 
 
@@ -61,8 +54,7 @@ def _summarise(result: Result, faults: list[Fault]) -> None:
         print("\nMetrics, as SageMaker would capture them:")
         for name, value in result.metrics.items():
             print(f"  {name}: {printed_value(value)}")
-    print(
-        f"\nModel:  {result.folder / 'model.tar.gz'}\nOutput: {result.folder / 'output.tar.gz'}", flush=True
-    )
+    print(f"\nModel:  {result.folder / 'model.tar.gz'}")
+    print(f"Output: {result.folder / 'output.tar.gz'}", flush=True)
     if (report := result.folder / REPORT).is_file():
         print(f"Report: {report}\n{diagnose(records_in(report.read_bytes())[0])}", flush=True)

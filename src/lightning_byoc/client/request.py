@@ -46,26 +46,12 @@ class Request:
 def request_parser(command: str, description: str) -> argparse.ArgumentParser:
     parser = flags.job_parser(command, description)
     parser.add_argument("--hosts", type=flags.positive, help="how many instances (default: 1)")
-    parser.add_argument(
-        "--group",
-        action="append",
-        default=[],
-        metavar="NAME=COUNT[:TYPE]",
-        help="an instance group, in place of --hosts, such as data=2:ml.c5.4xlarge",
-    )
-    parser.add_argument(
-        "--shard",
-        action="append",
-        default=[],
-        metavar="CHANNEL",
-        help="give each host its own files of this channel",
-    )
-    parser.add_argument(
-        "--source-dir",
-        type=Path,
-        metavar="DIR",
-        help="the code to send (default: the recipe's folder, or the current one for a script)",
-    )
+    group = "an instance group, in place of --hosts, such as data=2:ml.c5.4xlarge"
+    parser.add_argument("--group", action="append", default=[], metavar="NAME=COUNT[:TYPE]", help=group)
+    shard = "give each host its own files of this channel"
+    parser.add_argument("--shard", action="append", default=[], metavar="CHANNEL", help=shard)
+    source = "the code to send (default: the recipe's folder, or the current one for a script)"
+    parser.add_argument("--source-dir", type=Path, metavar="DIR", help=source)
     return parser
 
 
@@ -78,8 +64,8 @@ def read_request(
     options: argparse.Namespace, hyperparameters: Mapping[str, str], channels: Mapping[str, Path | str]
 ) -> Request:
     given = by_canonical_name(hyperparameters)  # refuses a key that is given in both spellings
-    for name in set(options.shard) - channels.keys():
-        raise JobError(f"--shard names '{name}', but the channels are {sorted(channels)}.")
+    if unknown := set(options.shard) - channels.keys():
+        raise JobError(f"--shard names '{min(unknown)}', but the channels are {sorted(channels)}.")
     folder: Path | None
     script = None
     if COMMAND_KEY in given:

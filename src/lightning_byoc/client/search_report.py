@@ -25,12 +25,9 @@ def trial_folder(folder: Path, trial: FrozenTrial) -> Path:
 
 def describe(trial: FrozenTrial, folder: Path, objective: str) -> str:
     values = " ".join(f"{name}={_shown(value)}" for name, value in trial.params.items())
-    outcome = (
-        f"failed: {_failure(trial, folder, objective)}"
-        if trial.value is None
-        else f"{objective} {_shown(trial.value)}"
-    )
-    return f"Trial {trial.number + 1}, {values}: {outcome}"
+    if trial.value is None:
+        return f"Trial {trial.number + 1}, {values}: failed: {_failure(trial, folder, objective)}"
+    return f"Trial {trial.number + 1}, {values}: {objective} {_shown(trial.value)}"
 
 
 def report(
@@ -42,53 +39,39 @@ def report(
 ) -> bool:
     """Return whether any trial has a score."""
     trials = study.trials
-    scored = sorted(
-        (trial for trial in trials if trial.value is not None),
-        key=lambda trial: trial.values,
-        reverse=objective.maximize,
-    )
+    scored = [trial for trial in trials if trial.value is not None]
+    scored.sort(key=lambda trial: trial.values, reverse=objective.maximize)
     header: list[Any] = ["trial", "status", objective.name, *space]
     rows: list[list[Any]] = [
         [trial.number + 1, _STATUS.get(trial.state, "stopped"), trial.value, *map(trial.params.get, space)]
         for trial in (*scored, *(trial for trial in trials if trial.value is None))
     ]
     with (folder / "trials.csv").open("w", newline="", encoding="utf-8") as file:
-        csv.writer(file, lineterminator="\n").writerows(
-            [map(spreadsheet_cell, row) for row in (header, *rows)]
-        )
+        table = csv.writer(file, lineterminator="\n")
+        table.writerows(map(spreadsheet_cell, row) for row in (header, *rows))
     print()
     for row in (header, *rows):
-        print(
-            "  ".join(
-                _shown(cell).rjust(max(len(title), 12)) for cell, title in zip(row, header, strict=True)
-            )
-        )
+        cells = zip(row, header, strict=True)
+        print("  ".join(_shown(cell).rjust(max(len(title), 12)) for cell, title in cells))
     if not scored:
         return False
     best = scored[0]
     chosen = {name: literal(str(value)) for name, value in best.params.items()}
-    summary = {
-        "trial": best.number + 1,
-        objective.name: best.value,
-        "hyperparameters": chosen,
-        "fixed": dict(fixed),
-    }
+    summary = {"trial": best.number + 1, objective.name: best.value}
+    summary |= {"hyperparameters": chosen, "fixed": dict(fixed)}
     (folder / "best.json").write_text(json.dumps(summary, indent=2, default=str) + "\n", encoding="utf-8")
     _plot(study, folder / "trials.png", objective.name)
     print(f"\nBest: {' '.join(f'--{name} {value}' for name, value in best.params.items())}")
-    print(
-        f"Its model: {trial_folder(folder, best) / 'model.tar.gz'}\nPlot: {folder / 'trials.png'}", flush=True
-    )
+    print(f"Its model: {trial_folder(folder, best) / 'model.tar.gz'}")
+    print(f"Plot: {folder / 'trials.png'}", flush=True)
     return True
 
 
 def _failure(trial: FrozenTrial, folder: Path, objective: str) -> str:
     file = trial_folder(folder, trial) / "failure"
-    return (
-        file.read_text(encoding="utf-8").partition("\n")[0]
-        if file.is_file()
-        else f"it printed no {objective}."
-    )
+    if not file.is_file():
+        return f"it printed no {objective}."
+    return file.read_text(encoding="utf-8").partition("\n")[0]
 
 
 def _shown(value: Any) -> str:

@@ -41,12 +41,8 @@ def add_search_flags(parser: argparse.ArgumentParser) -> None:
     add("--choice", action="append", default=[], metavar="NAME=A,B", help="values to search")
     add("--trials", type=positive, default=10, help="how many in all (default: 10)")
     add("--parallel", type=positive, default=2, help="how many at a time (default: 2)")
-    add(
-        "--tune-objective",
-        default=OBJECTIVE,
-        metavar="NAME",
-        help=f"the logged value that ranks trials (default: {OBJECTIVE})",
-    )
+    ranks_by = f"the logged value that ranks trials (default: {OBJECTIVE})"
+    add("--tune-objective", default=OBJECTIVE, metavar="NAME", help=ranks_by)
     add("--tune-maximize", action="store_true", help="the highest value is the best, and not the lowest")
 
 

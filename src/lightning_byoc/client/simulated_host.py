@@ -72,13 +72,8 @@ class SimulatedHost:
                 for name in channels
             },
         }
-        for folder in (
-            "input/config",
-            "model",
-            "output/data",
-            "checkpoints",
-            *(f"input/data/{n}" for n in channels),
-        ):
+        inputs = [f"input/data/{name}" for name in channels]
+        for folder in ("input/config", "model", "output/data", "checkpoints", *inputs):
             (self.root / folder).mkdir(parents=True)
         step_file(self.root).touch()
         for name, config in configs.items():

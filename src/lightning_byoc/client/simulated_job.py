@@ -70,12 +70,8 @@ class Rehearsal:
         interrupts: Interrupts,
         checkpoint_dir: Path | None = None,
     ) -> None:
-        self._request, self._output_dir, self._write_log, self._interrupts = (
-            request,
-            output_dir,
-            say,
-            interrupts,
-        )
+        self._request, self._output_dir = request, output_dir
+        self._write_log, self._interrupts = say, interrupts
         self._log_error: OSError | None = None
         self._name = f"rehearsal-{unique_name()}"
         self.store = CheckpointStore(checkpoint_dir or output_dir / "checkpoints" / self._name, self._say)
@@ -87,10 +83,7 @@ class Rehearsal:
         self._printing = threading.Lock()
 
     def run(
-        self,
-        faults: Sequence[Fault] = (),
-        variables: Mapping[str, str] | None = None,
-        metrics: Sequence[str] = (),
+        self, faults: Sequence[Fault] = (), variables: Mapping[str, str] = {}, metrics: Sequence[str] = ()
     ) -> Result:
         """`metrics` names more logged values to capture."""
         self._metrics = metrics
@@ -99,7 +92,7 @@ class Rehearsal:
             folders = dict(self._request.channels) | self._request.pack_source(self._scratch / "source")
             channels = {name: files_under(Path(folder)) for name, folder in folders.items()}
             pending = list(faults)
-            while self._attempt(channels, pending, variables or {}):
+            while self._attempt(channels, pending, variables):
                 self._say("Restarting the job on fresh disks, with only its checkpoints.")
         return self._result
 
@@ -188,9 +181,8 @@ class Rehearsal:
         if any(statuses):
             stopped = not reasons and (self._interrupts.count or set(statuses) <= {0, 143})
             self._result.status = 143 if stopped else 1
-            self._result.failure = (
-                "" if stopped else next(iter(reasons), f"the hosts exited with {statuses}.")
-            )
+            if not stopped:
+                self._result.failure = next(iter(reasons), f"the hosts exited with {statuses}.")
         (self._output_dir / "failure").unlink(missing_ok=True)
         if self._result.failure:
             (self._output_dir / "failure").write_text(self._result.failure, encoding="utf-8")

@@ -43,9 +43,8 @@ def main(arguments: Sequence[str]) -> int:
         raise JobError(f"another search is running in {folder}.") from None
     found = report(study, space, masked_hyperparameters(request.hyperparameters), folder, objective)
     if interrupts.count:
-        print(
-            f"The search was stopped. To continue, run it again with --output-dir {folder}", file=sys.stderr
-        )
+        advice = f"To continue, run it again with --output-dir {folder}"
+        print(f"The search was stopped. {advice}", file=sys.stderr)
         return 143
     if not found:
         raise JobError("every trial failed.")
@@ -95,11 +94,8 @@ def _search(
     objective: Objective,
     interrupts: Interrupts,
 ) -> None:
-    unfinished = [
-        trial
-        for trial in study.get_trials(states=[TrialState.RUNNING])
-        if trial.params.keys() == space.keys()
-    ]
+    still_open = study.get_trials(states=[TrialState.RUNNING])
+    unfinished = [trial for trial in still_open if trial.params.keys() == space.keys()]
     running: dict[Future[Result], FrozenTrial] = {}
     variables = {"OMP_NUM_THREADS": str(max(1, usable_cores() // (parallel * request.hosts)))}
 
@@ -115,11 +111,9 @@ def _search(
 
     with ThreadPoolExecutor(parallel) as pool:
         while True:
-            while (
-                len(running) < parallel
-                and not interrupts.count
-                and (unfinished or len(study.trials) < trials)
-            ):
+            while len(running) < parallel and not interrupts.count:
+                if not unfinished and len(study.trials) >= trials:
+                    break
                 if not unfinished:
                     study.ask(space)
                 trial = unfinished.pop(0) if unfinished else study.trials[-1]
@@ -131,17 +125,13 @@ def _search(
                 # A stopped trial stays open, and goes on from its checkpoints next time.
                 if not (result.status and interrupts.count):
                     score = None if result.status else result.metrics.get(objective.name)
-                    if (
-                        score is None
-                        and not result.status
-                        and not study.get_trials(states=[TrialState.COMPLETE])
-                    ):
+                    has_scores = bool(study.get_trials(states=[TrialState.COMPLETE]))
+                    if score is None and not result.status and not has_scores:
                         interrupts.count += 1  # this stops the other trials
                         raise JobError(
                             f"the objective is '{objective.name}', but trial {trial.number + 1} logged only: "
                             f"{', '.join(sorted(result.logged))}. Choose one with --tune-objective."
                         )
                     state = TrialState.FAIL if score is None else TrialState.COMPLETE
-                    print(
-                        describe(study.tell(trial.number, score, state), folder, objective.name), flush=True
-                    )
+                    ended = study.tell(trial.number, score, state)
+                    print(describe(ended, folder, objective.name), flush=True)

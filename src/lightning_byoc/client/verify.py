@@ -22,9 +22,8 @@ _LENGTHS = {"epochs", "max-steps", "trainer.limit-train-batches", "trainer.max-e
 
 
 def main(arguments: Sequence[str]) -> int:
-    parser = rehearsal_parser(
-        "verify", "Check that spot interruptions do not change a job's weights or metrics."
-    )
+    description = "Check that spot interruptions do not change a job's weights or metrics."
+    parser = rehearsal_parser("verify", description)
     options, words = parser.parse_known_args(arguments)
     request = local_request(options, words)
     faults = [Fault.read(text, request.host_names) for text in options.fault]
@@ -47,9 +46,8 @@ def main(arguments: Sequence[str]) -> int:
         )
     difference = first_difference(folder / "undisturbed", folder / "interrupted")
     if not difference:
-        print(
-            f"Verified: after {len(result.interruptions)} interruption(s), weights and metrics are identical."
-        )
+        count = len(result.interruptions)
+        print(f"Verified: after {count} interruption(s), weights and metrics are identical.")
         return 0
 
     rehearse(folder / "repeated", [])
@@ -68,10 +66,8 @@ def main(arguments: Sequence[str]) -> int:
 def _rehearse(
     request: Request, interrupts: Interrupts, start: Path | None, folder: Path, faults: list[Fault]
 ) -> Result:
-    print(
-        f"Rehearsing {'with ' + ', '.join(it.text for it in faults) if faults else 'undisturbed'}.",
-        flush=True,
-    )
+    how = f"with {', '.join(it.text for it in faults)}" if faults else "undisturbed"
+    print(f"Rehearsing {how}.", flush=True)
     for part in ("trace", "checkpoints"):
         shutil.rmtree(folder / part, ignore_errors=True)
     (folder / "trace").mkdir(parents=True)

@@ -41,7 +41,6 @@ def lottery_tickets(trainer: Trainer) -> list[tuple[torch.Tensor, torch.Tensor]]
         for layer in (callback._original_layers or {}).values():
             for place, name in layer["names"]:
                 module = callback._parameters_to_prune[place][0]
-                pairs.append(
-                    (getattr(module, f"{name}_orig", getattr(module, name)), getattr(layer["data"], name))
-                )
+                weight = getattr(module, f"{name}_orig", getattr(module, name))
+                pairs.append((weight, getattr(layer["data"], name)))
     return pairs

@@ -105,9 +105,8 @@ def exchanging_complete_state(
         states = move_data_to_device(gather(move_data_to_device(metric.metric_state, "cpu")), metric.device)
         for name, reduce in metric._reductions.items():
             parts = [state[name] for state in states]
-            joined: Any = (
-                [it for part in parts for it in part] if isinstance(parts[0], list) else torch.stack(parts)
-            )
+            is_list = isinstance(parts[0], list)
+            joined: Any = [it for part in parts for it in part] if is_list else torch.stack(parts)
             setattr(metric, name, reduce(joined) if callable(reduce) and len(joined) else joined)
 
     return patch_method(metric, "_sync_dist", exchange)

@@ -99,10 +99,8 @@ class WeightPager(TorchFunctionMode):
             # Memory that NumPy or a mapped file owns cannot be given back.
             if (storage := page.storage()) is not None and storage.resizable():
                 page.size, content = storage.nbytes(), _bytes_of(storage)
-                page.checksum, page.own_slice = (
-                    bit_sum(content),
-                    self._slices(content)[self._ranks.rank].clone(),
-                )
+                page.checksum = bit_sum(content)
+                page.own_slice = self._slices(content)[self._ranks.rank].clone()
                 storage.resize_(0)
 
     def _page_in(self, storage: UntypedStorage) -> _Page:

@@ -108,9 +108,8 @@ class ResolvedRecipe:
         # Defaults are recorded too, so that a later change to them cannot alter this model.
         plain = {name: it.default for name, it in parameters.items() if isinstance(it.default, _PLAIN)}
         # As with load_from_checkpoint, a saved hyperparameter that training changed goes to the constructor.
-        saved = {
-            name: it for name, it in model_state.get("hyper_parameters", {}).items() if name in parameters
-        }
+        hyperparameters = model_state.get("hyper_parameters", {})
+        saved = {name: it for name, it in hyperparameters.items() if name in parameters}
         arguments = plain | self.model_arguments | saved
         # A later job has channels of its own.
         data_arguments = {name: it for name, it in self.data_arguments.items() if not name.endswith("_dir")}
@@ -139,11 +138,8 @@ class ResolvedRecipe:
             "data-class": self.data_class.__name__,
             **{canonical(name): getattr(self.settings, name) for name in RESULT_SETTINGS},
         }
-        arguments = {
-            "model": self.model_arguments,
-            "data": self.data_arguments,
-            "trainer": self.trainer_arguments,
-        }
+        arguments = {"model": self.model_arguments, "data": self.data_arguments}
+        arguments["trainer"] = self.trainer_arguments
         for prefix, values in arguments.items():
             given |= {f"{prefix}.{canonical(name)}": value for name, value in values.items()}
         defaults = {
@@ -176,8 +172,8 @@ def resolve_recipe(job: Job) -> ResolvedRecipe:
     else:
         module = import_recipe(Settings.read(asked).recipe, folders)
     defaults = {canonical(key): as_text(value) for key, value in getattr(module, "DEFAULTS", {}).items()}
-    for key in defaults.keys() & {"recipe", "task", "data-group"}:
-        raise JobError(f"DEFAULTS cannot set '{key}', which is needed before the recipe is imported.")
+    if early := defaults.keys() & {"recipe", "task", "data-group"}:
+        raise JobError(f"DEFAULTS cannot set '{min(early)}', which is needed before the recipe is imported.")
     for extension in extensions_of(job):
         defaults |= extension.defaults(job)
     given = defaults | asked
@@ -244,11 +240,9 @@ def _refuse_unknown(job: Job, settings: Settings, owners: Mapping[str, Mapping[s
             raise JobError(f"hyperparameter '{key}' is refused: the container sets it.{advice}")
         if key not in known:
             offered = sorted(known - {f"trainer.{owned}" for owned in _OWNED})
-            nearest = (
-                [f"trainer.{key}"]
-                if key in owners["trainer"]
-                else difflib.get_close_matches(key.lower(), offered, 1)
-            )
+            nearest = difflib.get_close_matches(key.lower(), offered, 1)
+            if key in owners["trainer"]:
+                nearest = [f"trainer.{key}"]
             recipes_own = ", ".join(sorted({*owners["model"], *owners["data"]})) or "none"
             advice = f"Did you mean '{nearest[0]}'?" if nearest else f"The recipe's own are: {recipes_own}."
             raise JobError(f"unknown hyperparameter '{key}'. {advice}")

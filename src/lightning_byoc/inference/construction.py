@@ -128,10 +128,8 @@ def reference_to(value: Any) -> str | None:
         return None
     module = getattr(value, "__module__", None) or ""
     for name in (getattr(value, "__qualname__", ""), getattr(value, "__name__", "")):
-        if (
-            reduce(lambda owner, part: getattr(owner, part, None), name.split("."), sys.modules.get(module))
-            is value
-        ):
+        owner = sys.modules.get(module)
+        if reduce(lambda outer, part: getattr(outer, part, None), name.split("."), owner) is value:
             return f"{module}:{name}"
     return None
 

@@ -76,18 +76,16 @@ class ModelExport(Callback):
         # A stop is on a clock, and a split model may not fit in memory a second time.
         if run.stopped or run.strategy.splits_model:
             return
-        if difference := describe_difference(
-            self._model, partial(build_model, type(self._model), folder), run.strategy.example_input
-        ):
+        load = partial(build_model, type(self._model), folder)
+        if difference := describe_difference(self._model, load, run.strategy.example_input):
             run.ranks.print(f"Warning: the exported model {difference}")
 
     def on_test_start(self, trainer: Trainer, model: LightningModule) -> None:
         """A callback's `setup` may have parametrized the exported weights a second time."""
         if computed_weights(model).keys() != self._computed:
-            run = self._run
-            weights = (
-                run.best.weights if run.strategy.splits_model else run.ranks.broadcast(run.best.weights, 0)
-            )
+            weights = self._run.best.weights
+            if not self._run.strategy.splits_model:
+                weights = self._run.ranks.broadcast(weights, 0)
             trainer.strategy.load_model_state_dict({"state_dict": weights})
 
     def finish(self) -> None:

@@ -52,10 +52,8 @@ def build_scripts_model(
     model_class = code.find(config["script"]["model_class"])
     given = _from_flags(model_class, flags) | dict(overrides)
     with code.as_in_training():
-        model = model_class(
-            **_unmasked(model_class, code.build_arguments(exported["arguments"], given)) | given
-        )
-        return _restore(model, folder, config, exported)
+        arguments = _unmasked(model_class, code.build_arguments(exported["arguments"], given))
+        return _restore(model_class(**arguments | given), folder, config, exported)
 
 
 def build_model(
@@ -73,26 +71,21 @@ def build_model(
         for name, value in recorded.items()
         if name not in exported["arguments"]
     } | exported["arguments"]
-    model = model_class(
-        **_unmasked(model_class, arguments) | _from_flags(model_class, flags) | dict(overrides)
-    )
-    return _restore(model, folder, config, exported)
+    arguments = _unmasked(model_class, arguments) | _from_flags(model_class, flags) | dict(overrides)
+    return _restore(model_class(**arguments), folder, config, exported)
 
 
 def _unmasked(model_class: type, arguments: StateDict) -> StateDict:
     """The export holds no secrets, so such an argument gets its default if it has one."""
     optional = {it.name for it in parameters_of(model_class).values() if not it.required}
-    return {
-        name: it
-        for name, it in arguments.items()
-        if not (name in optional and isinstance(it, str) and it == MASK)
-    }
+    secrets = {name for name, it in arguments.items() if isinstance(it, str) and it == MASK}
+    return {name: it for name, it in arguments.items() if name not in secrets & optional}
 
 
 def _from_flags(model_class: type, flags: Mapping[str, str]) -> dict[str, Any]:
     parameters = parameters_of(model_class)
-    for name in flags.keys() - parameters.keys():
-        raise JobError(f"unknown hyperparameter '{name}'. The model's are: {', '.join(parameters)}.")
+    if unknown := flags.keys() - parameters.keys():
+        raise JobError(f"unknown hyperparameter '{min(unknown)}'. The model's are: {', '.join(parameters)}.")
     return {parameters[name].name: convert(name, text, parameters[name].type) for name, text in flags.items()}
 
 

@@ -14,6 +14,7 @@ from lightning_byoc.inference.signatures import parameters_of
 from lightning_byoc.runtime.protocols import StateDict
 from lightning_byoc.sagemaker.archives import unless_deleted
 from lightning_byoc.sagemaker.failure import JobError
+from lightning_byoc.sagemaker.log_lines import say
 from lightning_byoc.sagemaker.model_folder import FORMAT_VERSION, write_model_config
 from lightning_byoc.sagemaker.secret_values import masked
 from lightning_byoc.sagemaker.values import canonical
@@ -32,10 +33,7 @@ def write_description(
     The model is marked as not finished.
     """
     if masked(config) is not config:
-        print(
-            "The export holds no secrets. Give them to load_model by name if the model needs them.",
-            flush=True,
-        )
+        say("The export holds no secrets. Give them to load_model by name if the model needs them.")
     model_state, config, exact = _without_secrets(model_state), masked(config), masked(exact)
     for relative, source in code.items():
         (folder / "code" / relative).parent.mkdir(parents=True, exist_ok=True)
@@ -51,9 +49,8 @@ def write_description(
         write_exported_state(folder, state)
     extra_state = {name: value for name, value in rest.items() if name not in state["state_dict"]}
     version = FORMAT_VERSION if needs_state else 1
-    write_model_config(
-        folder, _as_json({"format_version": version, "finished": False, **config, "extra_state": extra_state})
-    )
+    config = {"format_version": version, "finished": False, **config, "extra_state": extra_state}
+    write_model_config(folder, _as_json(config))
 
 
 def _without_secrets(model_state: StateDict) -> StateDict:
@@ -65,9 +62,8 @@ def changed_by_json(arguments: Mapping[str, Any], owner: type) -> dict[str, Any]
     parameters, changed = parameters_of(owner), dict(arguments)
     for name, value in arguments.items():
         with suppress(JobError, ValueError, RuntimeError):
-            if not is_saveable(value) or repr(parameters[canonical(name)].restored(_as_json(value))) == repr(
-                value
-            ):
+            restored = is_saveable(value) and parameters[canonical(name)].restored(_as_json(value))
+            if not is_saveable(value) or repr(restored) == repr(value):
                 del changed[name]
     return changed
 

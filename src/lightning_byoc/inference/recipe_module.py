@@ -67,9 +67,8 @@ def _import_file(file: Path, folder: Path) -> ModuleType:
 def find_classes(
     module: ModuleType, model_class: str | None, data_class: str | None
 ) -> tuple[type[LightningModule], type[LightningDataModule]]:
-    own = {
-        name: c for name, c in vars(module).items() if inspect.isclass(c) and c.__module__ == module.__name__
-    }
+    classes = {name: it for name, it in vars(module).items() if inspect.isclass(it)}
+    own = {name: it for name, it in classes.items() if it.__module__ == module.__name__}
     return (
         _choose(module, own, LightningModule, "model-class", model_class),
         _choose(module, own, LightningDataModule, "data-class", data_class),

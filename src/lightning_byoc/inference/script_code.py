@@ -84,9 +84,8 @@ class _DefinitionsLoader(SourceFileLoader):
     def get_code(self, fullname: str) -> CodeType:
         tree = ast.parse(self.get_data(self.path), self.path)
         statements = [it for it in tree.body if not _runs_the_script(it)]
-        imported = {
-            name for it in statements if isinstance(it, ast.Import | ast.ImportFrom) for name in _bound(it)
-        }
+        imports = [it for it in statements if isinstance(it, ast.Import | ast.ImportFrom)]
+        imported = {name for it in imports for name in _bound(it)}
         provided = {it: _bound(it) | (_changed(it) - imported) for it in statements}
         needed, kept = self.needed | {"*"}, set()
         while more := [it for it in statements if it not in kept and provided[it] & needed]:

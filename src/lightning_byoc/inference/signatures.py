@@ -57,6 +57,5 @@ def _type_of(parameter: inspect.Parameter, constructor: Any) -> Any:
             pass
         else:
             return declared | None if parameter.default is None else declared
-    return (
-        Any if parameter.default is None or parameter.default is parameter.empty else type(parameter.default)
-    )
+    has_default = parameter.default is not None and parameter.default is not parameter.empty
+    return type(parameter.default) if has_default else Any

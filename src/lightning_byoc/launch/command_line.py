@@ -12,9 +12,8 @@ from lightning_byoc.sagemaker.values import by_canonical_name
 
 class CommandLine:
     def __init__(self, arguments: Sequence[str]) -> None:
-        parser = flags.job_parser(
-            "train", "Train as one host of a SageMaker job or, without one, on this machine."
-        )
+        description = "Train as one host of a SageMaker job or, without one, on this machine."
+        parser = flags.job_parser("train", description)
         flags.add_output_dir(parser)
         self.arguments = arguments
         self._options, self._words = parser.parse_known_args(arguments)

@@ -111,9 +111,8 @@ def blame_order(failure: Failure) -> tuple[bool, bool, int]:
 
 
 def _unequal(shapes: Mapping[str, tuple[int, int]]) -> Failure | None:
-    described = [
-        (host, "{} process(es) and {} GPU(s)".format(*shape)) for host, shape in sorted(shapes.items())
-    ]
+    words = "{} process(es) and {} GPU(s)"
+    described = [(host, words.format(*shape)) for host, shape in sorted(shapes.items())]
     for host, shape in described:
         if shape != described[0][1]:
             return Failure(

@@ -28,9 +28,8 @@ def job_variables(job: Job, scratch: Path) -> dict[str, str]:
         plain["XDG_CACHE_HOME"] = os.environ.get("XDG_CACHE_HOME", str(scratch / "cache"))
     # In TMPDIR, temporary files go when the job does, even if a worker is killed.
     # A set of strings, such as a vocabulary, must have the same order on every host and after a restart.
-    return (
-        plain | channels | {"TMPDIR": str(scratch), "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED") or "0"}
-    )
+    hash_seed = os.environ.get("PYTHONHASHSEED") or "0"
+    return plain | channels | {"TMPDIR": str(scratch), "PYTHONHASHSEED": hash_seed}
 
 
 def threads_per_worker(cluster: Cluster, processes: int, local_address: str) -> int:

@@ -81,9 +81,8 @@ class FirstHost(PeerConnection):
             connection.receive()
             assert connection.latest
             statuses[host] = last = connection.latest
-            if (problem := connection.problem(settings.peer_timeout)) and (
-                not last.failure or last.failure.is_secondary or settings.worker_restarts
-            ):
+            has_said_why = last.failure and not last.failure.is_secondary and not settings.worker_restarts
+            if (problem := connection.problem(settings.peer_timeout)) and not has_said_why:
                 statuses[host] = replace(last, failure=Failure(host, problem, host_is_lost=True))
         self.usage = [it.usage for host, it in statuses.items() if it.usage and host != status.host]
         missing = [host for host in self.cluster.hosts if host not in statuses]
@@ -91,9 +90,7 @@ class FirstHost(PeerConnection):
         if absence and self._admission and self._admission.refusals:
             absence = replace(absence, cause=f"{absence.cause} Note that {self._admission.refusals[-1]}")
         statuses[status.host] = replace(status, failure=status.failure or absence)
-        responsive = all(
-            connection.silent_seconds < 4 * HEARTBEAT_SECONDS for connection in self._connections.values()
-        )
+        responsive = all(it.silent_seconds < 4 * HEARTBEAT_SECONDS for it in self._connections.values())
         state = self._coordinator.decide(statuses, responsive, settings.worker_restarts)
         for connection in self._connections.values():
             connection.send(state)

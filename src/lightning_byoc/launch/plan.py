@@ -9,17 +9,11 @@ from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from lightning_byoc.launch import preflight
+from lightning_byoc.launch import preflight, working_folder
 from lightning_byoc.launch.script import LAUNCH_KEYS, find_script, own_values, run_script, toolkit_variables
 from lightning_byoc.launch.source import enter_source
 from lightning_byoc.launch.variables import set_variable
 from lightning_byoc.launch.worker_process import WorkerProcess, preload
-from lightning_byoc.launch.working_folder import (
-    collect_outputs,
-    link_channels,
-    remove_outputs,
-    with_working_folder,
-)
 from lightning_byoc.runtime.extension import strategy_extension
 from lightning_byoc.sagemaker.archives import own_files
 from lightning_byoc.sagemaker.distribution import distribution_notes, mpi_processes_per_host
@@ -93,9 +87,8 @@ def make_plan(job: Job, scratch: Path, cleanup: ExitStack) -> Plan | Failure:
     variables = os.environ | master | _ONE_PROCESS
     inspector = WorkerProcess(partial(_inspect, job, bool(script)), variables, job.cluster.current_host)
     seconds = launch_settings(job).import_timeout
-    result = inspector.wait(seconds) or inspector.stuck(
-        f"the job's code is still being imported after {seconds:g} s (stall-timeout and join-timeout)."
-    )
+    cause = f"the job's code is still being imported after {seconds:g} s (stall-timeout and join-timeout)."
+    result = inspector.wait(seconds) or inspector.stuck(cause)
     inspector.kill_and_wait()
     if isinstance(result, Failure):
         return result
@@ -116,9 +109,9 @@ def _enter_code(job: Job, settings: Settings, scratch: Path, cleanup: ExitStack)
         if is_scripts := "script" in read_model_config(model.folder) and "recipe" not in job.hyperparameters:
             job = replace(job, source_dir=model.folder / "code", has_source=True)
     if is_scripts:
-        job = with_working_folder(job, scratch)
+        job = working_folder.with_working_folder(job, scratch)
     enter_source(job, scratch, may_replace_lightning=False)
-    for link in link_channels(job) if is_scripts else ():
+    for link in working_folder.link_channels(job) if is_scripts else ():
         cleanup.callback(link.unlink, missing_ok=True)
     return job
 
@@ -143,9 +136,8 @@ def _script_plan(job: Job, script: Path, settings: Settings, gpus: int) -> Plan:
     with suppress(OSError):  # a container that is not root may not be allowed to
         job.output_data_dir.with_name("intermediate").mkdir(exist_ok=True)
     work = partial(run_script, script, gpus)
-    return Plan(
-        job, settings, processes, work, gpus, joins_ranks=job.cluster.trains, needs_graceful_stop=True
-    )
+    plan = Plan(job, settings, processes, work, gpus, needs_graceful_stop=True)
+    return replace(plan, joins_ranks=job.cluster.trains)
 
 
 def _recipe_plan(job: Job, settings: Settings, gpus: int) -> Plan:
@@ -171,8 +163,8 @@ def _recipe_plan(job: Job, settings: Settings, gpus: int) -> Plan:
     if fits and job.command:
         before = set(job.source_dir.rglob("*") if job.has_source else own_files(job.source_dir, job.root))
         # In the user's own folder, nothing is ever deleted.
-        reset = partial(remove_outputs, job, before) if job.has_source else None
-        collect = partial(collect_outputs, job, before)
+        reset = partial(working_folder.remove_outputs, job, before) if job.has_source else None
+        collect = partial(working_folder.collect_outputs, job, before)
         return replace(plan, work=partial(_run_command, gpus), publish=collect, reset=reset)
     return plan if fits else replace(plan, work=_evaluate)
 

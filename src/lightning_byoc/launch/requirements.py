@@ -29,9 +29,8 @@ def install_requirements(environment: Path, may_replace_lightning: bool) -> Path
     torch = metadata.version("torch")
     release, _, variant = torch.partition("+")
     pins = environment / "torch.txt"
-    pins.write_text(
-        f"torch=={torch}\ntorchvision=={metadata.version('torchvision')}\ntorchaudio<={release}\n"
-    )
+    vision = metadata.version("torchvision")
+    pins.write_text(f"torch=={torch}\ntorchvision=={vision}\ntorchaudio<={release}\n")
     print("Installing requirements.txt.", flush=True)
     kept = "torch|torchvision" if may_replace_lightning else "torch|torchvision|(pytorch[-_])?lightning"
     wanted = _without_pins(Path("requirements.txt").absolute(), environment, kept)
@@ -46,22 +45,9 @@ def install_requirements(environment: Path, may_replace_lightning: bool) -> Path
 
 
 def _pip(environment: Path, *arguments: str) -> None:
-    install = [
-        "-m",
-        "pip",
-        "install",
-        "--no-input",
-        "--progress-bar=off",
-        "--quiet",
-        "--disable-pip-version-check",
-    ]
-    result = subprocess.run(
-        [str(environment / "bin" / "python"), *install, *arguments],
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        errors="replace",
-    )
+    quietly = ["--no-input", "--progress-bar=off", "--quiet", "--disable-pip-version-check"]
+    command = [str(environment / "bin" / "python"), "-m", "pip", "install", *quietly, *arguments]
+    result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace")
     print(result.stdout, end="", flush=True)
     if result.returncode:
         raise JobError(f"requirements.txt cannot be installed: {result.stdout.strip()[-800:]}")

@@ -199,10 +199,8 @@ class Supervisor:
         if writer in (cluster.current_host, None):
             hosts = {it.host: it for it in (*self._state.usage, own)}
             folder = self._command.root / "output" / "data"
-            print(
-                self._recorder.write_report(folder, outcome, str(failure or ""), [*hosts.values()]),
-                flush=True,
-            )
+            diagnosis = self._recorder.write_report(folder, outcome, str(failure or ""), [*hosts.values()])
+            print(diagnosis, flush=True)
 
 
 def _kill_descendants() -> None:

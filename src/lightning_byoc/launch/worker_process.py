@@ -78,9 +78,8 @@ class WorkerProcess:
             with suppress(EOFError):
                 self._result = self._results.recv() if self._results.poll() else None
             if self._result is None and code is not None:
-                self._result = Failure(
-                    self._host, f"the worker {ending(code)}.", self._rank, self._read_stack()
-                )
+                cause = f"the worker {ending(code)}."
+                self._result = Failure(self._host, cause, self._rank, self._read_stack())
         return self._result
 
     def has_exited(self) -> bool:

@@ -75,12 +75,8 @@ class Workers:
         worker = Worker(plan.job, plan.settings, self.heartbeat, bool(plan.gpus), self._failed_at)
         cores = own_cores(cluster, plan.processes, rank, self._local_address) if plan.pins_cores else []
         ranks = {"RANK": str(rank), "LOCAL_RANK": str(local_rank), "TORCHELASTIC_USE_AGENT_STORE": "False"}
-        return WorkerProcess(
-            partial(_run, work, worker, local_rank, cores),
-            os.environ | ranks,
-            cluster.current_host,
-            rank if cluster.trains else None,
-        )
+        run = partial(_run, work, worker, local_rank, cores)
+        return WorkerProcess(run, os.environ | ranks, cluster.current_host, rank if cluster.trains else None)
 
     def _end_for_restart(self, cause: Failure, number: int) -> None:
         reason = str(cause).partition("\n")[0]
@@ -113,17 +109,13 @@ class Workers:
             return (
                 "the worker is stuck before its first step. If its stack is in NCCL, the GPUs cannot connect."
             )
-        return (
-            f"the worker is stuck: no progress for {self._plan.settings.stall_timeout:g} s (stall-timeout)."
-        )
+        seconds = self._plan.settings.stall_timeout
+        return f"the worker is stuck: no progress for {seconds:g} s (stall-timeout)."
 
     def _name_stuck(self, cause: str) -> None:
         if not self._stuck:
-            stuck = [
-                self._with_step(it.stuck(cause), rank)
-                for rank, it in enumerate(self._processes)
-                if not it.result()
-            ]
+            working = {rank: it for rank, it in enumerate(self._processes) if not it.result()}
+            stuck = [self._with_step(it.stuck(cause), rank) for rank, it in working.items()]
             # NCCL's calls return at once, so a stack does not show which rank waits. The steps decide.
             self._stuck = [replace(it, is_secondary=True) for it in stuck] if self._plan.gpus else stuck
 

@@ -36,17 +36,11 @@ def link_channels(job: Job) -> list[Path]:
         if name == SOURCE_CHANNEL or place.resolve() == channel.folder.resolve():
             continue
         # Git keeps an empty data folder only if it holds such a file.
-        if (
-            job.has_source
-            and place.is_dir()
-            and {it.name for it in place.iterdir()} <= {".gitkeep", ".gitignore"}
-        ):
+        is_empty = place.is_dir() and {it.name for it in place.iterdir()} <= {".gitkeep", ".gitignore"}
+        if job.has_source and is_empty:
             shutil.rmtree(place)
         if os.path.lexists(place):
-            print(
-                f"Warning: the source has its own '{name}', so use {{{name}_dir}} for that channel.",
-                flush=True,
-            )
+            say(f"Warning: the source has its own '{name}', so use {{{name}_dir}} for that channel.")
         else:
             place.symlink_to(channel.folder)
             links.append(place)
@@ -55,11 +49,8 @@ def link_channels(job: Job) -> list[Path]:
 
 def collect_outputs(job: Job, before: Collection[Path]) -> None:
     """Copy the new files to output/data. SageMaker merges all hosts' files, so later hosts get a folder."""
-    new = {
-        file: status.st_size
-        for file, status in own_files(job.source_dir, job.root).items()
-        if file not in before
-    }
+    files = own_files(job.source_dir, job.root)
+    new = {file: status.st_size for file, status in files.items() if file not in before}
     room, left_out = OUTPUT_LIMIT_MB * 2**20, []
     for file in sorted(new, key=new.__getitem__):
         name = file.relative_to(job.source_dir)

@@ -147,9 +147,8 @@ def _read_npz(file: Path, split: Split) -> Iterator[Pixels]:
     key = _NPZ_KEYS[split]
     with zipfile.ZipFile(file) as archive:
         stream = archive.open(next(it for it in archive.namelist() if it.lower().removesuffix(".npy") == key))
-        read_header = (
-            npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
-        )
+        is_first_version = npy.read_magic(stream) == (1, 0)
+        read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
         shape, by_columns, dtype = read_header(stream)
         as_fractions(np.empty((0, *shape[1:]), dtype), key)
         step = max(1, shape[0]) if by_columns else _DIGITS_PER_PIECE

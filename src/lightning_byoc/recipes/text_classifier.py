@@ -10,16 +10,9 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 
+from lightning_byoc.recipes import text_data
 from lightning_byoc.recipes.files import Split, contents, hold_out, on_any_host, split_to_score
-from lightning_byoc.recipes.text_data import (
-    Example,
-    SimilarLengths,
-    TextStream,
-    agreed_classes,
-    refuse_unknown,
-    tokenize,
-    warn_of_lone_labels,
-)
+from lightning_byoc.recipes.text_data import Example, SimilarLengths, TextStream, tokenize
 from lightning_byoc.recipes.text_encoder import EXPORTED, download, locate
 from lightning_byoc.recipes.text_files import TextFiles
 from lightning_byoc.recipes.text_tables import requested_texts
@@ -69,7 +62,7 @@ class TextClassifier(L.LightningModule):
         """The head's size is known only once the data has been read."""
         data = self.trainer.datamodule  # type: ignore[attr-defined]
         if stage == "fit":
-            classes = agreed_classes(data.training_labels)
+            classes = text_data.agreed_classes(data.training_labels)
             self.tokenizer = data.tokenizer
             self.network = AutoModelForSequenceClassification.from_pretrained(
                 locate(self.pretrained, self.pretrained_dir),
@@ -80,10 +73,9 @@ class TextClassifier(L.LightningModule):
                 dtype=torch.float32,
             ).train()
         self.configure_model()
-        refuse_unknown(data.scoring_labels, self.classes)
-        if self.max_length > (
-            most := getattr(self.network.config, "max_position_embeddings", self.max_length)
-        ):
+        text_data.refuse_unknown(data.scoring_labels, self.classes)
+        most = getattr(self.network.config, "max_position_embeddings", self.max_length)
+        if self.max_length > most:
             raise ValueError(
                 f"max-length is {self.max_length}, but this encoder takes at most {most} tokens."
             )
@@ -147,9 +139,8 @@ class TextClassifier(L.LightningModule):
 
     def _score(self, batch: dict[str, Any]) -> tuple[Tensor, Tensor]:
         logits, numbers = self.network(**batch["tokens"]).logits, self.network.config.label2id
-        targets = torch.tensor([numbers[label] for label in batch["labels"]]).to(
-            logits.device, non_blocking=True
-        )
+        targets = torch.tensor([numbers[label] for label in batch["labels"]])
+        targets = targets.to(logits.device, non_blocking=True)
         return nn.functional.cross_entropy(logits, targets), (logits.argmax(-1) == targets).double().mean()
 
 
@@ -189,9 +180,8 @@ class TextData(L.LightningDataModule):
         if stage == "fit":
             self._split(files)
         location = locate(self.pretrained, self.pretrained_dir) if stage == "fit" else None
-        self.tokenizer = AutoTokenizer.from_pretrained(
-            location or Path(self.model_dir or "", EXPORTED), local_files_only=True
-        )
+        location = location or str(Path(self.model_dir or "", EXPORTED))
+        self.tokenizer = AutoTokenizer.from_pretrained(location, local_files_only=True)
         self.test = self._for_scoring(self.test_dir, files, "test")
 
     def train_dataloader(self) -> DataLoader[Any]:
@@ -221,7 +211,7 @@ class TextData(L.LightningDataModule):
         self.train = files.read("train", known=self.training_labels)
         if not self.train:
             raise ValueError(_none_found("training", files.folder))
-        warn_of_lone_labels(self.train, self.training_labels)
+        text_data.warn_of_lone_labels(self.train, self.training_labels)
         if self.validation_dir or "validation" in on_any_host(files.by_split):
             self.validation = self._for_scoring(self.validation_dir, files, "validation")
         else:

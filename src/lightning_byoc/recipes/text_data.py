@@ -46,9 +46,8 @@ class TextStream(IterableDataset[dict[str, Any]]):
         return sum(1 for _ in self.files.each())
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        return (
-            {"source": source, "index": index, "texts": text} for source, index, text in self.files.each()
-        )
+        for source, index, text in self.files.each():
+            yield {"source": source, "index": index, "texts": text}
 
 
 def tokenize(tokenizer: Any, texts: Sequence[str], max_length: int) -> dict[str, torch.Tensor]:
@@ -81,7 +80,8 @@ def warn_of_lone_labels(examples: Iterable[Example], labels: Mapping[str, str]) 
 
 
 def refuse_unknown(labels: Mapping[str, str], classes: Sequence[str]) -> None:
-    for label in labels.keys() - set(classes):
+    if unknown := labels.keys() - set(classes):
+        label = min(unknown)
         raise ValueError(
             f"the label '{label}' ({labels[label]}) is not one of the training data's: {list(classes[:20])}."
         )

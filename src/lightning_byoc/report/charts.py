@@ -33,13 +33,9 @@ def line_chart(title: str, lines: Mapping[int, Sequence[tuple[float, float]]]) -
     last, low, high = max(steps) or 1, min(values), max(values)
     shapes = [f'<path d="M{_LEFT} {_TOP}V{_BOTTOM}H{_RIGHT}" fill="none" stroke="#9aa5b1"/>']
     for number, points in lines.items():
-        places = [
-            (
-                _LEFT + (_RIGHT - _LEFT) * step / last,
-                _BOTTOM - (_BOTTOM - _TOP) * ((value - low) / (high - low) if high > low else 0.5),
-            )
-            for step, value in points
-        ]
+        xs = [_LEFT + (_RIGHT - _LEFT) * step / last for step, _ in points]
+        heights = [(value - low) / (high - low) if high > low else 0.5 for _, value in points]
+        places = [(x, _BOTTOM - (_BOTTOM - _TOP) * height) for x, height in zip(xs, heights, strict=True)]
         path, colour = " ".join(f"{x:.1f},{y:.1f}" for x, y in places), run_colour(number)
         shapes.append(f'<polyline points="{path}" fill="none" stroke="{colour}" stroke-width="2"/>')
         shapes.append(f'<circle cx="{places[-1][0]:.1f}" cy="{places[-1][1]:.1f}" r="3" fill="{colour}"/>')

@@ -31,30 +31,24 @@ def diagnose(run: RunRecord) -> str:
 def _wastes(run: RunRecord) -> Iterator[_Waste]:
     total = {part: run.seconds[title] for part, title in TITLES.items()}
     hosts = [host for host in run.hosts if host.trains and host.training_seconds]
-    yield _Waste(
-        total[Part.START_UP], 0.5, 120, "start-up", "Build what the job downloads or installs into the image."
-    )
-    yield _Waste(
-        total[Part.LOST], 0.1, 1, "steps that were lost in restarts", "Lower checkpoint-every-seconds."
-    )
+    advice = "Build what the job downloads or installs into the image."
+    yield _Waste(total[Part.START_UP], 0.5, 120, "start-up", advice)
+    advice = "Lower checkpoint-every-seconds."
+    yield _Waste(total[Part.LOST], 0.1, 1, "steps that were lost in restarts", advice)
     if total[Part.COMPUTING]:
-        yield _Waste(
-            total[Part.VALIDATION], 0.4, 30, "validation", "Validate less often, or on fewer batches."
-        )
+        advice = "Validate less often, or on fewer batches."
+        yield _Waste(total[Part.VALIDATION], 0.4, 30, "validation", advice)
     if not hosts:
         return
     # The hosts' own figures cover the last attempt, and are scaled to stand for all of them.
     scale = (run.wall_seconds - total[Part.START_UP] - total[Part.LOST]) / hosts[0].training_seconds
 
     hungriest = max(hosts, key=lambda host: host.seconds[Part.DATA])
-    advice = (
-        "Add data hosts, or give them more cores."
-        if run.has_data_hosts
-        else "Raise num_workers, or add data hosts."
-    )
-    yield _Waste(
-        scale * hungriest.seconds[Part.DATA], 0.3, 1, f"waiting for data on {hungriest.host}", advice
-    )
+    advice = "Raise num_workers, or add data hosts."
+    if run.has_data_hosts:
+        advice = "Add data hosts, or give them more cores."
+    waiting = scale * hungriest.seconds[Part.DATA]
+    yield _Waste(waiting, 0.3, 1, f"waiting for data on {hungriest.host}", advice)
     if max(host.checkpoints for host in hosts) > 3:
         advice = (
             "Save less often: raise checkpoint-every-steps or checkpoint-every-seconds, or leave both out."
@@ -62,9 +56,8 @@ def _wastes(run: RunRecord) -> Iterator[_Waste]:
         yield _Waste(total[Part.CHECKPOINTS], 0.15, 1, "checkpoints", advice)
     *others, slowest = sorted(hosts, key=lambda host: host.seconds[Part.COMPUTING])
     if others:
-        behind = slowest.seconds[Part.COMPUTING] - statistics.median(
-            it.seconds[Part.COMPUTING] for it in others
-        )
+        usual = statistics.median(it.seconds[Part.COMPUTING] for it in others)
+        behind = slowest.seconds[Part.COMPUTING] - usual
         advice = "Check whether it has more data than the others. If not, restart the job to replace it."
         yield _Waste(scale * behind, 0.25, 1, f"waiting for {slowest.host}, a slow host", advice)
         exchanging = min(host.seconds[Part.OTHER_RANKS] for host in hosts)

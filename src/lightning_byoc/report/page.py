@@ -85,11 +85,8 @@ def _one(run: RunRecord) -> Iterable[str]:
         for it in run.restarts
     ]
     yield "<h2>Restarts</h2>"
-    yield (
-        _table(["Cause", "Step reached", "Went on from", "Steps lost"], rows)
-        if rows
-        else "<p>There were none.</p>"
-    )
+    header = ["Cause", "Step reached", "Went on from", "Steps lost"]
+    yield _table(header, rows) if rows else "<p>There were none.</p>"
 
 
 def _several(runs: Sequence[RunRecord]) -> Iterable[str]:
@@ -130,9 +127,8 @@ def _settings(runs: Sequence[RunRecord]) -> Iterable[str]:
     values = {name: [run.settings.get(name, "") for run in runs] for each in runs for name in each.settings}
     names = sorted(values, key=lambda name: len(set(values[name])) == 1)
     yield "<h2>Settings</h2>"
-    yield _table(
-        ["Name", *(escape(run.name) for run in runs)], [[*map(escape, [it, *values[it]])] for it in names]
-    )
+    rows = [[*map(escape, [name, *values[name]])] for name in names]
+    yield _table(["Name", *(escape(run.name) for run in runs)], rows)
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

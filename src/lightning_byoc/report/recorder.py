@@ -75,9 +75,8 @@ class Recorder:
         """Return the report's first words."""
         job, earlier = self._job, self._history.earlier
         seconds = [now + then for now, then in zip(self._mean_seconds(hosts), earlier.seconds, strict=True)]
-        lost = min(
-            1, sum(it.steps_lost for it in earlier.restarts) / max(1, earlier.steps_taken + self._steps_taken)
-        )
+        steps_lost = sum(it.steps_lost for it in earlier.restarts)
+        lost = min(1, steps_lost / max(1, earlier.steps_taken + self._steps_taken))
         for part in TRAINING_PARTS:
             seconds[Part.LOST] += lost * seconds[part]
             seconds[part] *= 1 - lost
@@ -126,9 +125,8 @@ class Recorder:
         watches = (self._heartbeat.stopwatches if self._heartbeat else []) or [Stopwatch(self.began)]
         seconds: Any = tuple(map(statistics.mean, zip(*(it.seconds() for it in watches), strict=True)))
         samples, saves, gpu_bytes = zip(*(it.counts() for it in watches), strict=True)
-        usage = HostUsage(
-            cluster.current_host, seconds, sum(samples), max(saves), self._memory, max(gpu_bytes) // 10**6
-        )
+        gpu_mb = max(gpu_bytes) // 10**6
+        usage = HostUsage(cluster.current_host, seconds, sum(samples), max(saves), self._memory, gpu_mb)
         return replace(usage, trains=self._job.cluster.trains) if self._job else usage
 
 
@@ -143,9 +141,8 @@ def _memory_mb() -> int:
 
 def _settings(job: Job) -> dict[str, str]:
     cluster = job.cluster
-    channels = {
-        f"channel {name}": "sharded" if it.sharded else "replicated" for name, it in job.channels.items()
-    }
+    kinds = {name: "sharded" if it.sharded else "replicated" for name, it in job.channels.items()}
+    channels = {f"channel {name}": kind for name, kind in kinds.items()}
     instances = {"hosts": str(len(cluster.hosts)), "instance type": cluster.instance_type or "local"}
     shown: Mapping[str, str] = instances | channels | masked_hyperparameters(job.hyperparameters)
     # A name or a value from the command line may hold bytes that are not text.
@@ -160,10 +157,8 @@ def _read_curves(table: Path) -> dict[str, list[tuple[float, float]]]:
     curves: dict[str, list[tuple[float, float]]] = {}
     step = 0.0
     # A worker that was killed may have left half a table.
-    with (
-        suppress(OSError, ValueError, TypeError, csv.Error),
-        table.open(newline="", encoding="utf-8") as file,
-    ):
+    unreadable = suppress(OSError, ValueError, TypeError, csv.Error)
+    with unreadable, table.open(newline="", encoding="utf-8") as file:
         for row in csv.DictReader(file):
             step = float(row.pop("step", "") or step)
             for name, text in row.items():

@@ -19,11 +19,9 @@ def bit_sum(value: Any) -> int:
         bits = flat.view(_INTEGERS.get(flat.element_size(), torch.int32))
         return int(sum(chunk.sum() for chunk in bits.split(_CHUNK)))
     if isinstance(value, np.ndarray):
-        return (
-            bit_sum(value.tolist())
-            if value.dtype.hasobject
-            else int(np.frombuffer(value.tobytes(), "u1").sum())
-        )
+        if value.dtype.hasobject:
+            return bit_sum(value.tolist())
+        return int(np.frombuffer(value.tobytes(), "u1").sum())
     if isinstance(value, Mapping | list | tuple):
         return sum(map(bit_sum, value.values() if isinstance(value, Mapping) else value))
     return zlib.crc32(repr(value).encode()) if isinstance(value, str | bytes | int | float) else 0

@@ -192,9 +192,8 @@ class DistContext:
     def _all_reduce(self, numbers: tuple[float, ...], operation: Any) -> list[float]:
         if self.world == 1:
             return list(numbers)
-        self.waiting(
-            dist.all_reduce, tensor := torch.tensor(numbers, dtype=torch.float64), operation, self.group
-        )
+        tensor = torch.tensor(numbers, dtype=torch.float64)
+        self.waiting(dist.all_reduce, tensor, operation, self.group)
         return tensor.tolist()
 
     def print(self, line: str, is_trusted: bool = False) -> None:

@@ -1,11 +1,11 @@
 """Command lines: a few options of the command's own, and any other `--name value` a hyperparameter."""
 
-import argparse
 import itertools
 import re
 import secrets
 import shlex
 import time
+from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from lightning_byoc.sagemaker.values import by_canonical_name, convert
 SAMPLE_DIGITS = Path(__file__).parents[1] / "recipes" / "sample"
 
 
-class _JobParser(argparse.ArgumentParser):
+class _JobParser(ArgumentParser):
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> tuple[Any, list[str]]:
         """The words after `--` become the hyperparameter that holds a script's command."""
         own = list(itertools.takewhile("--".__ne__, args))
@@ -27,21 +27,24 @@ class _JobParser(argparse.ArgumentParser):
         return options, words
 
 
-def job_parser(command: str, description: str) -> argparse.ArgumentParser:
-    parser = _JobParser(
-        prog=f"byoc {command}",
-        description=description,
-        epilog="Any other --name value is a hyperparameter, such as --epochs 2 or --recipe my_model.py. "
-        "To run your own script, end with -- and its command, such as -- train.py --lr 0.1.",
-        allow_abbrev=False,
-    )
-    parser.add_argument(
-        "--channel", action="append", default=[], metavar="NAME=DIR", help="an input, such as train=./mnist"
-    )
+def command_parser(command: str, description: str, kind: Any = ArgumentParser) -> ArgumentParser:
+    """An abbreviated flag could be a hyperparameter's name."""
+    parser: ArgumentParser = kind(prog=f"byoc {command}", description=description, allow_abbrev=False)
     return parser
 
 
-def add_output_dir(parser: argparse.ArgumentParser) -> None:
+def job_parser(command: str, description: str) -> ArgumentParser:
+    parser = command_parser(command, description, _JobParser)
+    parser.epilog = (
+        "Any other --name value is a hyperparameter, such as --epochs 2 or --recipe my_model.py. "
+        "To run your own script, end with -- and its command, such as -- train.py --lr 0.1."
+    )
+    channel = "an input, such as train=./mnist"
+    parser.add_argument("--channel", action="append", default=[], metavar="NAME=DIR", help=channel)
+    return parser
+
+
+def add_output_dir(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--output-dir",
         type=lambda text: Path(text).absolute(),
@@ -53,7 +56,7 @@ def add_output_dir(parser: argparse.ArgumentParser) -> None:
 
 def positive(text: str) -> int:
     if not text.isdecimal() or not int(text):
-        raise argparse.ArgumentTypeError(f"needs a whole number of 1 or more, not {text!r}")
+        raise ArgumentTypeError(f"needs a whole number of 1 or more, not {text!r}")
     return int(text)
 
 

@@ -35,8 +35,10 @@ def assign_roles(cluster: Cluster, hyperparameters: Mapping[str, str]) -> Cluste
     data_group = convert("data-group", hyperparameters.get("data-group", "null"), str | None)
     training = convert(_DISTRIBUTION_GROUPS, hyperparameters.get(_DISTRIBUTION_GROUPS, "[]"), list[str])
     for key, names in (("data-group", [data_group] if data_group else []), (_DISTRIBUTION_GROUPS, training)):
-        for name in set(names) - groups.keys():
-            raise JobError(f"{key} names '{name}', but this job's instance groups are {sorted(groups)}.")
+        if unknown := set(names) - groups.keys():
+            raise JobError(
+                f"{key} names '{min(unknown)}', but this job's instance groups are {sorted(groups)}."
+            )
     if data_group in training:
         raise JobError(f"the group '{data_group}' is both the data-group and one that trains.")
     data_hosts = groups.get(data_group, ())

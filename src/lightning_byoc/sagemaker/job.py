@@ -103,9 +103,8 @@ def under_root(root: Path, location: str) -> Path:
 def read_job(root: Path, cluster: Cluster, flags: Mapping[str, str], folders: Mapping[str, Path]) -> Job:
     """Read a job under SageMaker's root. Flags and their channel folders win over the files."""
     saved = read_config(root, "hyperparameters.json") or {}
-    given = by_canonical_name({name: as_text(value) for name, value in saved.items()}) | by_canonical_name(
-        flags
-    )
+    texts = {name: as_text(value) for name, value in saved.items()}
+    given = by_canonical_name(texts) | by_canonical_name(flags)
     hyperparameters, platform = split_platform_keys(given)
     name = os.environ.get("TRAINING_JOB_NAME") or platform.get("sagemaker-job-name", "local")
     checkpoints = _local_path(root, "checkpointconfig.json", "checkpoints") or root / "checkpoints"

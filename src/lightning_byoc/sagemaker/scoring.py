@@ -26,6 +26,5 @@ def scored_channel(job: Job, task: str) -> str | None:
 
 def predictions_file(job: Job, complete: bool = True) -> Path:
     """It gets its final name only once every worker of the host has finished."""
-    return (
-        job.output_data_dir / f"predictions-{job.cluster.current_host}.jsonl{'' if complete else '.partial'}"
-    )
+    name = f"predictions-{job.cluster.current_host}.jsonl"
+    return job.output_data_dir / (name if complete else f"{name}.partial")

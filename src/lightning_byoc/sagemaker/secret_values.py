@@ -28,9 +28,8 @@ def is_secret_name(name: object, value: object = "") -> bool:
     words = re.sub(r"(?<=[a-z])(?=[A-Z])|[\s_/]|(?<=\.)", "-", str(name)).lower()
     looks_random = isinstance(value, str) and re.fullmatch(r"[\w.+/=-]{20,}", unquote(value))
     is_special_token = words.endswith("token") and str(value).startswith(("<", "["))
-    return not is_special_token and bool(
-        _SECRET.fullmatch(words) or (words.endswith("-token") and looks_random)
-    )
+    is_secret = _SECRET.fullmatch(words) or (words.endswith("-token") and looks_random)
+    return bool(is_secret) and not is_special_token
 
 
 def masked(value: Any, name: object = "") -> Any:
@@ -56,12 +55,8 @@ def masked_words(words: Sequence[str]) -> list[str]:
     result = []
     for before, word in zip(["", *words], words, strict=False):
         name, equals, value = word.partition("=")
-        if (
-            before.startswith("-")
-            and "=" not in before
-            and not word.startswith("-")
-            and is_secret_name(before.lstrip("-"), word)
-        ):
+        is_value = before.startswith("-") and "=" not in before and not word.startswith("-")
+        if is_value and is_secret_name(before.lstrip("-"), word):
             word = MASK
         elif equals:
             word = f"{name}={masked(value, name.lstrip('-+'))}"

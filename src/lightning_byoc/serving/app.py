@@ -30,11 +30,7 @@ def make_app(predictor: Predictor, limit_mb: int) -> FastAPI:
 
     @app.get("/execution-parameters")
     async def execution_parameters() -> dict[str, int | str]:
-        return {
-            "MaxConcurrentTransforms": 1,
-            "BatchStrategy": "MULTI_RECORD",
-            "MaxPayloadInMB": limit_mb,
-        }
+        return {"MaxConcurrentTransforms": 1, "BatchStrategy": "MULTI_RECORD", "MaxPayloadInMB": limit_mb}
 
     async def invocations(request: Request) -> Response:
         pieces = await _body(request, limit_mb, queue)
@@ -51,9 +47,8 @@ def make_app(predictor: Predictor, limit_mb: int) -> FastAPI:
     @app.exception_handler(RequestError)
     async def refuse(_: Request, refusal: RequestError) -> Response:
         kind = _EarlyResponse if refusal.status == 413 else JSONResponse
-        return kind(
-            {"error": refusal.cause}, refusal.status, {"Retry-After": "1"} if refusal.status == 503 else None
-        )
+        headers = {"Retry-After": "1"} if refusal.status == 503 else None
+        return kind({"error": refusal.cause}, refusal.status, headers)
 
     @app.exception_handler(Exception)
     async def fail(_: Request, error: Exception) -> Response:

@@ -27,9 +27,8 @@ class Predictor:
         takes_index = is_param_in_hook_signature(model.predict_step, "batch_idx", min_args=2)
         self._step_arguments = (0,) if takes_index else ()
         # Whole numbers are token ids to a model with an embedding, and measurements to any other.
-        self._takes_ids = any(
-            isinstance(part, torch.nn.Embedding | torch.nn.EmbeddingBag) for part in model.modules()
-        )
+        embeddings = (torch.nn.Embedding, torch.nn.EmbeddingBag)
+        self._takes_ids = any(isinstance(part, embeddings) for part in model.modules())
 
     @torch.inference_mode()
     def answer(self, body: bytes, content_type: str) -> list[Any]:

@@ -15,7 +15,7 @@ from PIL import Image
 
 from lightning_byoc.sagemaker.cluster import find_root
 from lightning_byoc.sagemaker.failure import JobError
-from lightning_byoc.sagemaker.flags import hyperparameter_flags, positive
+from lightning_byoc.sagemaker.flags import command_parser, hyperparameter_flags, positive
 from lightning_byoc.sagemaker.values import by_canonical_name
 
 # SageMaker kills an endpoint's container 30 s after SIGTERM.
@@ -67,12 +67,8 @@ def _leave(*_: object) -> None:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="byoc serve",
-        description="Answer /ping and /invocations, as a SageMaker endpoint does.",
-        epilog="Any other --name value replaces one of the model's hyperparameters.",
-        allow_abbrev=False,
-    )
+    parser = command_parser("serve", "Answer /ping and /invocations, as a SageMaker endpoint does.")
+    parser.epilog = "Any other --name value replaces one of the model's hyperparameters."
     add = parser.add_argument
     add("--model", type=Path, metavar="PATH", help="model.tar.gz or its folder (default: /opt/ml/model)")
     add("--host", metavar="ADDRESS", help="default: 127.0.0.1 with --model, and every interface without")

@@ -14,6 +14,7 @@ from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
 from lightning_byoc.sagemaker.failure import JobError
+from lightning_byoc.sagemaker.flags import command_parser
 
 Main = Callable[[Sequence[str]], int]
 _DENIED = ("AccessDenied", "AccessDeniedException", "UnauthorizedOperation", "403")
@@ -81,7 +82,7 @@ def aws_command(main: Main) -> Main:
 
 
 def named_job_parser(command: str, description: str) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog=f"byoc {command}", description=description, allow_abbrev=False)
+    parser = command_parser(command, description)
     parser.add_argument("job", metavar="JOB", help="the name that `byoc jobs` lists")
     parser.add_argument("--region", help="default: that of your AWS profile")
     return parser

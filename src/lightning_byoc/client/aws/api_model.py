@@ -31,9 +31,8 @@ _TYPES: dict[str, tuple[tuple[type, ...], str]] = {
 
 @cache
 def request_shape(operation: str) -> Any:
-    return (
-        botocore.session.get_session().get_service_model("sagemaker").operation_model(operation).input_shape
-    )
+    service = botocore.session.get_session().get_service_model("sagemaker")
+    return service.operation_model(operation).input_shape
 
 
 def read_request_file(file: Path | None) -> dict[str, Any]:
@@ -67,9 +66,8 @@ def _merged(base: Any, change: Any, field: str = "") -> Any:
 def known_fields(value: Any, shape: Any) -> Any:
     """What the shape takes of a value that another call returned."""
     if shape.type_name == "structure":
-        return {
-            key: known_fields(it, shape.members[key]) for key, it in value.items() if key in shape.members
-        }
+        members = shape.members
+        return {key: known_fields(it, members[key]) for key, it in value.items() if key in members}
     return [known_fields(it, shape.member) for it in value] if shape.type_name == "list" else value
 
 
@@ -95,8 +93,8 @@ def validate(value: Any, shape: Any, where: str = "", is_part: bool = False) -> 
             raise JobError(f"the request has no field '{path}'. Did you mean '{_nearest(key, shape)}'?")
         if item is not None or not is_part:
             validate(item, shape.value if shape.type_name == "map" else shape.members[key], path, is_part)
-    for key in (key for key in shape.required_members if key not in value and not is_part):
-        raise JobError(f"{where or 'the request'} lacks the field '{key}'.")
+    if not is_part and (missing := [key for key in shape.required_members if key not in value]):
+        raise JobError(f"{where or 'the request'} lacks the field '{missing[0]}'.")
 
 
 def _nearest(key: str, shape: Any) -> str:

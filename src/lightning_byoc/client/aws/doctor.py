@@ -1,6 +1,5 @@
 """`byoc doctor`: check an account before anything is built or rented."""
 
-import argparse
 import json
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -8,21 +7,14 @@ from typing import Any
 
 from botocore.exceptions import BotoCoreError, ClientError
 
+from lightning_byoc.client.aws import training_job
 from lightning_byoc.client.aws.account import Account, aws_command, error_code, is_denied, split_uri
 from lightning_byoc.client.aws.api_model import merge, read_request_file, request_shape, validate
 from lightning_byoc.client.aws.sdk_defaults import read_sdk_defaults
-from lightning_byoc.client.aws.training_job import (
-    ROLE,
-    USUAL_INSTANCE,
-    add_place_flags,
-    add_request_flags,
-    from_flags,
-    image_region,
-    s3_prefix,
-)
+from lightning_byoc.client.aws.training_job import ROLE, USUAL_INSTANCE, from_flags, image_region, s3_prefix
 from lightning_byoc.client.aws.upload import check_image
 from lightning_byoc.sagemaker.failure import JobError
-from lightning_byoc.sagemaker.flags import positive
+from lightning_byoc.sagemaker.flags import command_parser, positive
 
 
 class _NotChecked(Exception):
@@ -31,18 +23,14 @@ class _NotChecked(Exception):
 
 @aws_command
 def main(arguments: Sequence[str]) -> int:
-    parser = argparse.ArgumentParser(
-        prog="byoc doctor",
-        description="Check the credentials, region, role, image, bucket and quota. This changes nothing.",
-        allow_abbrev=False,
-    )
+    description = "Check the credentials, region, role, image, bucket and quota. This changes nothing."
+    parser = command_parser("doctor", description)
     parser.add_argument("--hosts", type=positive, help="how many instances (default: 1)")
-    add_request_flags(parser)
-    add_place_flags(parser)
+    training_job.add_request_flags(parser)
+    training_job.add_place_flags(parser)
     options = parser.parse_args(arguments)
-    validate(
-        asked := read_request_file(options.aws_request), request_shape("CreateTrainingJob"), is_part=True
-    )
+    asked = read_request_file(options.aws_request)
+    validate(asked, request_shape("CreateTrainingJob"), is_part=True)
     defaults = read_sdk_defaults(options.region)
     chosen = merge(defaults.request, asked, from_flags(options))
     image = chosen["AlgorithmSpecification"].get("TrainingImage")
@@ -83,9 +71,8 @@ def _run(name: str, check: Callable[[], str]) -> bool:
         return False
     except (BotoCoreError, ClientError) as error:
         if isinstance(error, ClientError) and is_denied(error):
-            _show(
-                "warn", name, f"You may not call {error.operation_name}. Ask an administrator to check this."
-            )
+            advice = f"You may not call {error.operation_name}. Ask an administrator to check this."
+            _show("warn", name, advice)
         else:
             _show("warn", name, f"AWS gave no answer, so check this in the console or try again. {error}")
     return True
@@ -106,11 +93,8 @@ def _role(account: Account, arn: str | None, callers_account: str) -> str:
     except iam.exceptions.NoSuchEntityException:
         raise JobError(f"the role {arn} does not exist. Create it, or correct --role.") from None
     statements = trust.get("Statement", [])
-    allowed = [
-        it
-        for it in (statements if isinstance(statements, list) else [statements])
-        if it.get("Effect") == "Allow"
-    ]
+    statements = statements if isinstance(statements, list) else [statements]
+    allowed = [it for it in statements if it.get("Effect") == "Allow"]
     if '"sagemaker.amazonaws.com"' not in json.dumps([it.get("Principal") for it in allowed]):
         raise JobError("SageMaker cannot assume the role. Add sagemaker.amazonaws.com to its trust policy.")
     return f"SageMaker can assume {arn}."
@@ -145,9 +129,8 @@ def _quota(account: Account, instances: dict[str, Any], is_spot: bool) -> str:
     # A quota that was never changed may be listed only among the defaults.
     for listing in ("list_service_quotas", "list_aws_default_service_quotas"):
         pages = account.client("service-quotas").get_paginator(listing)
-        for quota in pages.paginate(ServiceCode="sagemaker", PaginationConfig={"PageSize": 100}).search(
-            "Quotas"
-        ):
+        quotas = pages.paginate(ServiceCode="sagemaker", PaginationConfig={"PageSize": 100})
+        for quota in quotas.search("Quotas"):
             if quota["QuotaName"] != name:
                 continue
             if quota["Value"] >= needed:

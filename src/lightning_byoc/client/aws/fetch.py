@@ -12,9 +12,8 @@ from lightning_byoc.sagemaker.failure import JobError
 
 @aws_command
 def main(arguments: Sequence[str]) -> int:
-    parser = named_job_parser(
-        "fetch", "Download a job's model and output, or those of a search's best trial."
-    )
+    description = "Download a job's model and output, or those of a search's best trial."
+    parser = named_job_parser("fetch", description)
     parser.add_argument("--output-dir", type=Path, metavar="DIR", help="default: runs/JOB")
     options = parser.parse_args(arguments)
     account = Account(options.region)

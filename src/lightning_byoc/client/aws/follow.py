@@ -30,9 +30,7 @@ ENDINGS = {"Completed": 0, "Failed": 1, "Stopped": 143}
 @aws_command
 def main(arguments: Sequence[str]) -> int:
     parser = named_job_parser("logs", "Show a job's logs from their start, and follow it until it ends.")
-    parser.add_argument(
-        "--no-wait", action="store_true", help="show what there is, and do not follow the job"
-    )
+    parser.add_argument("--no-wait", action="store_true", help="show what there is, and then exit")
     options = parser.parse_args(arguments)
     account = Account(options.region)
     account.describe(options.job)
@@ -132,14 +130,10 @@ def _best_trial(job: dict[str, Any]) -> str:
 
 
 def _bill(job: dict[str, Any]) -> str:
-    billed, trained, resources = (
-        job["BillableTimeInSeconds"],
-        job.get("TrainingTimeInSeconds"),
-        job["ResourceConfig"],
-    )
+    billed, resources = job["BillableTimeInSeconds"], job["ResourceConfig"]
     count = sum(it.get("InstanceCount", 1) for it in resources.get("InstanceGroups") or [resources])
     line = f"Billed: {billed} seconds on each of {count} instance(s), {billed * count} seconds in all."
-    if job.get("EnableManagedSpotTraining") and trained:
+    if job.get("EnableManagedSpotTraining") and (trained := job.get("TrainingTimeInSeconds")):
         line += f" Spot instances saved {1 - billed / trained:.0%}."
     return line
 

@@ -1,33 +1,24 @@
 """`byoc jobs` and `byoc stop`."""
 
-import argparse
 import itertools
 from collections.abc import Sequence
 
 from lightning_byoc.client.aws.account import Account, aws_command, is_tuning_job, named_job_parser
 from lightning_byoc.client.aws.follow import ENDINGS, status_of
-from lightning_byoc.sagemaker.flags import positive
+from lightning_byoc.sagemaker.flags import command_parser, positive
 
 
 @aws_command
 def list_jobs(arguments: Sequence[str]) -> int:
-    parser = argparse.ArgumentParser(
-        prog="byoc jobs", description="List the account's training jobs, newest first.", allow_abbrev=False
-    )
+    parser = command_parser("jobs", "List the account's training jobs, newest first.")
     parser.add_argument("--region", help="default: that of your AWS profile")
     parser.add_argument("--limit", type=positive, default=50, help="how many to show (default: 50)")
     parser.add_argument("--name", default="", metavar="TEXT", help="show only names that contain this")
     options = parser.parse_args(arguments)
     account = Account(options.region)
-    pages = (
-        account.client("sagemaker")
-        .get_paginator("list_training_jobs")
-        .paginate(
-            SortBy="CreationTime",
-            SortOrder="Descending",
-            **{"NameContains": options.name} if options.name else {},
-        )
-    )
+    only = {"NameContains": options.name} if options.name else {}
+    listing = account.client("sagemaker").get_paginator("list_training_jobs")
+    pages = listing.paginate(SortBy="CreationTime", SortOrder="Descending", **only)
     jobs = list(itertools.islice(pages.search("TrainingJobSummaries"), options.limit + 1))
     if not jobs:
         print(f"There are no such jobs in {account.region}.")

@@ -4,27 +4,16 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from lightning_byoc.client.aws import api_model, training_job
 from lightning_byoc.client.aws.account import Account, aws_command, if_permitted, named_job_parser, warn
-from lightning_byoc.client.aws.api_model import (
-    known_fields,
-    merge,
-    read_request_file,
-    request_shape,
-    validate,
-)
+from lightning_byoc.client.aws.api_model import merge, read_request_file, request_shape, validate
 from lightning_byoc.client.aws.follow import ENDINGS, follow, status_of
-from lightning_byoc.client.aws.training_job import (
-    add_request_flags,
-    add_sending_flags,
-    completed,
-    from_flags,
-    s3_channel,
-    with_changes,
-)
+from lightning_byoc.client.aws.training_job import completed, from_flags, s3_channel, with_changes
 from lightning_byoc.client.aws.upload import check_is_unused
 from lightning_byoc.sagemaker import flags
 from lightning_byoc.sagemaker.changes import may_change_on_resume
 from lightning_byoc.sagemaker.failure import JobError
+from lightning_byoc.sagemaker.log_lines import say
 from lightning_byoc.sagemaker.settings import Settings
 from lightning_byoc.sagemaker.values import by_canonical_name, unquote
 
@@ -36,8 +25,8 @@ def main(arguments: Sequence[str]) -> int:
     parser = named_job_parser("resume", "Start a new job from an earlier job's checkpoints.")
     parser.epilog = "Any other --name value changes a hyperparameter, such as --epochs 20."
     parser.add_argument("--hosts", type=flags.positive, help="how many instances")
-    add_request_flags(parser)
-    add_sending_flags(parser)
+    training_job.add_request_flags(parser)
+    training_job.add_sending_flags(parser)
     options, words = parser.parse_known_args(arguments)
     from_file = read_request_file(options.aws_request)
     validate(from_file, request_shape("CreateTrainingJob"), is_part=True)
@@ -73,19 +62,15 @@ def main(arguments: Sequence[str]) -> int:
         return 0
     check_is_unused(account, home)
     account.client("sagemaker").create_training_job(**parameters)
-    print(
-        f"Sent {name}, which goes on from {earlier['TrainingJobName']}. Its files are under {home}/",
-        flush=True,
-    )
+    say(f"Sent {name}, which goes on from {earlier['TrainingJobName']}. Its files are under {home}/")
     return 0 if options.no_wait else follow(account, name)
 
 
 def _as_request(account: Account, job: dict[str, Any]) -> dict[str, Any]:
-    request = _without_blanks(known_fields(job, request_shape("CreateTrainingJob")))
+    request = _without_blanks(api_model.known_fields(job, request_shape("CreateTrainingJob")))
     with if_permitted("the earlier job's tags"):
-        pages = (
-            account.client("sagemaker").get_paginator("list_tags").paginate(ResourceArn=job["TrainingJobArn"])
-        )
+        listing = account.client("sagemaker").get_paginator("list_tags")
+        pages = listing.paginate(ResourceArn=job["TrainingJobArn"])
         request["Tags"] = [tag for tag in pages.search("Tags") if not tag["Key"].startswith("aws:")]
     if "InstanceGroups" in request["ResourceConfig"]:
         request["ResourceConfig"].pop("InstanceCount", None)

@@ -29,9 +29,8 @@ def main(arguments: Sequence[str]) -> int:
     options.job_name = options.job_name or own.get("HyperParameterTuningJobName")
     definition = dict(own.pop("TrainingJobDefinition", None) or {})
     definition["HyperParameters"] = definition.pop("StaticHyperParameters", {})
-    as_training = {
-        key: definition.pop(key) for key in [*definition] if key in request_shape("CreateTrainingJob").members
-    }
+    training_fields = request_shape("CreateTrainingJob").members
+    as_training = {key: definition.pop(key) for key in [*definition] if key in training_fields}
     validate(asked, request_shape("CreateTrainingJob"), is_part=True)
     job = training_job(options, words, merge(asked, as_training) if any(as_training.values()) else asked)
     space, objective = read_space(options.range, options.choice, job.request), Objective.read(options)
@@ -48,11 +47,8 @@ def main(arguments: Sequence[str]) -> int:
     config = {"Strategy": "Bayesian", "ResourceLimits": limits, "HyperParameterTuningJobObjective": goal}
     flagged: dict[str, Any] = {"ParameterRanges": _ranges(space)}
     given = {word.partition("=")[0] for word in arguments}
-    flagged["ResourceLimits"] = {
-        field: limits[field]
-        for field, flag in zip(limits, ("--trials", "--parallel"), strict=True)
-        if flag in given
-    }
+    limit_flags = zip(limits, ("--trials", "--parallel"), strict=True)
+    flagged["ResourceLimits"] = {field: limits[field] for field, flag in limit_flags if flag in given}
     if given & {"--tune-objective", "--tune-maximize"}:
         flagged["HyperParameterTuningJobObjective"] = goal
     parameters = merge(
@@ -65,9 +61,8 @@ def main(arguments: Sequence[str]) -> int:
         {"HyperParameterTuningJobName": job.name, "HyperParameterTuningJobConfig": flagged},
     )
     limits = parameters["HyperParameterTuningJobConfig"]["ResourceLimits"]
-    limits["MaxParallelTrainingJobs"] = min(
-        limits["MaxParallelTrainingJobs"], limits["MaxNumberOfTrainingJobs"]
-    )
+    trials = limits["MaxNumberOfTrainingJobs"]
+    limits["MaxParallelTrainingJobs"] = min(limits["MaxParallelTrainingJobs"], trials)
     validate(parameters, shape)
     if options.dry_run:
         print(json.dumps(parameters, indent=2))
@@ -82,9 +77,8 @@ def _ranges(space: Mapping[str, BaseDistribution]) -> dict[str, list[dict[str, A
     ranges: dict[str, list[dict[str, Any]]] = {}
     for name, it in space.items():
         if isinstance(it, CategoricalDistribution):
-            ranges.setdefault("CategoricalParameterRanges", []).append(
-                {"Name": name, "Values": [*it.choices]}
-            )
+            choices = {"Name": name, "Values": [*it.choices]}
+            ranges.setdefault("CategoricalParameterRanges", []).append(choices)
         elif isinstance(it, IntDistribution | FloatDistribution):
             kind = "Integer" if isinstance(it, IntDistribution) else "Continuous"
             ends = {"MinValue": str(it.low), "MaxValue": str(it.high)}

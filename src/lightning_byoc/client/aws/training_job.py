@@ -54,12 +54,7 @@ def add_request_flags(parser: argparse.ArgumentParser) -> None:
     add("--instance-type", metavar="TYPE", help=f"default: {USUAL_INSTANCE}")
     add("--spot", action="store_true", help="use spot instances, and wait up to --max-run more for them")
     add("--max-run", type=flags.positive, metavar="SECONDS", help="default: one day")
-    add(
-        "--volume-gb",
-        type=flags.positive,
-        metavar="N",
-        help="for a host with no disk of its own (default: 30)",
-    )
+    add("--volume-gb", type=flags.positive, metavar="N", help="for a host with no own disk (default: 30)")
     add("--input-mode", choices=["File", "FastFile"], help="default: File")
     add("--job-name", metavar="NAME", help="default: a new one")
     add("--env", action="append", default=[], metavar="NAME=VALUE", help="a variable for the container")
@@ -187,10 +182,8 @@ def s3_channel(name: str, **source: str) -> dict[str, Any]:
 
 def completed(parameters: dict[str, Any], asked: Mapping[str, Any]) -> dict[str, Any]:
     """Add the fields that follow from others, and refuse what SageMaker would. `asked` is the user's part."""
-    resources, stopping = (
-        parameters.setdefault("ResourceConfig", {}),
-        parameters.setdefault("StoppingCondition", {}),
-    )
+    resources = parameters.setdefault("ResourceConfig", {})
+    stopping = parameters.setdefault("StoppingCondition", {})
     for group in resources.get("InstanceGroups", []):
         group.setdefault("InstanceType", resources.get("InstanceType", USUAL_INSTANCE))
     if "InstanceGroups" in resources:
@@ -240,18 +233,15 @@ def _as_sent(request: Request, parameters: Mapping[str, Any]) -> Request:
         for it in resources.get("InstanceGroups", [])
     )
     sources = s3_sources(parameters)
-    sharded = frozenset(
-        name for name, it in sources.items() if it["S3DataDistributionType"] == "ShardedByS3Key"
-    )
+    kinds = {name: source["S3DataDistributionType"] for name, source in sources.items()}
+    sharded = frozenset(name for name, kind in kinds.items() if kind == "ShardedByS3Key")
     hosts = sum(len(group.hosts) for group in groups) or resources.get("InstanceCount") or 1
     return replace(request, hosts=hosts, groups=groups, sharded=sharded)
 
 
 def s3_sources(parameters: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    sources = {
-        it["ChannelName"]: it["DataSource"].get("S3DataSource")
-        for it in parameters.get("InputDataConfig", [])
-    }
+    channels = parameters.get("InputDataConfig", [])
+    sources = {it["ChannelName"]: it["DataSource"].get("S3DataSource") for it in channels}
     return {name: source for name, source in sources.items() if source}
 
 

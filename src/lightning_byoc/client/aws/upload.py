@@ -69,11 +69,8 @@ def _check_count(job: TrainingJob, name: str, place: object, count: int) -> None
     if not count:
         raise JobError(f"channel '{name}' is empty: there is no file in {place}.")
     # A host with nothing to score simply finishes.
-    if (
-        name in request.sharded
-        and count < request.hosts
-        and request.hyperparameters.get("task", "fit") == "fit"
-    ):
+    trains = request.hyperparameters.get("task", "fit") == "fit"
+    if trains and name in request.sharded and count < request.hosts:
         raise JobError(
             f"channel '{name}' is sharded and has {count} file(s) for {request.hosts} hosts. "
             f"Sharding gives each host whole files, so upload at least {request.hosts}."
@@ -85,8 +82,8 @@ def _count_objects(account: Account, uri: str, enough: int) -> int:
     if prefix and not prefix.endswith("/"):
         # A longer name sorts either before the folder's own keys or after all of them.
         later = itertools.islice(account.keys_under(uri, StartAfter=f"{prefix}/~"), 1)
-        for stray in [key for key in (*keys, *later) if not f"{key}/".startswith(f"{prefix}/")][:1]:
-            warn(f"{uri} also matches {stray}. A closing slash would leave that out.")
+        if strays := [key for key in (*keys, *later) if not f"{key}/".startswith(f"{prefix}/")]:
+            warn(f"{uri} also matches {strays[0]}. A closing slash would leave that out.")
     return len(keys)
 
 

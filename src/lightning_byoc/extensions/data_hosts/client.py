@@ -70,9 +70,8 @@ class DataHostClient:
                 ordered.append((number := str(next(self._numbers)).encode(), request))
                 arrived[number] = None
                 message = about | {"indices": request.indices, "seed": request.seed}
-                self._socket.send_multipart(
-                    [self._job_id, number, json.dumps(message, default=_plain_index).encode()]
-                )
+                encoded = json.dumps(message, default=_plain_index).encode()
+                self._socket.send_multipart([self._job_id, number, encoded])
             if not ordered:
                 return
             number, request = ordered.popleft()

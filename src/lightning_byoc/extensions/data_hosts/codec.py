@@ -50,17 +50,12 @@ class Codec:
         if isinstance(value, PurePath):
             return ["sequence", name, [str(value)], True]
         if isinstance(value, list | tuple):
-            return [
-                "sequence",
-                name,
-                [self._describe(it, buffers) for it in value],
-                hasattr(value, "_fields"),
-            ]
+            parts = [self._describe(it, buffers) for it in value]
+            return ["sequence", name, parts, hasattr(value, "_fields")]
         if isinstance(value, Mapping) or dataclasses.is_dataclass(value):
+            fields = () if isinstance(value, Mapping) else dataclasses.fields(value)
             items = (
-                value
-                if isinstance(value, Mapping)
-                else {f.name: getattr(value, f.name) for f in dataclasses.fields(value)}
+                value if isinstance(value, Mapping) else {it.name: getattr(value, it.name) for it in fields}
             )
             pairs = [[self._describe(key, buffers), self._describe(it, buffers)] for key, it in items.items()]
             return ["mapping", name, pairs, dataclasses.is_dataclass(value)]

@@ -25,6 +25,7 @@ from lightning_byoc.runtime.seeds import derive_seed, seed_all, seeded
 from lightning_byoc.sagemaker.addresses import interface_address
 from lightning_byoc.sagemaker.cluster import usable_cores
 from lightning_byoc.sagemaker.failure import JobError
+from lightning_byoc.sagemaker.log_lines import say
 from lightning_byoc.sagemaker.settings import Settings
 from lightning_byoc.training.process import set_up_process
 from lightning_byoc.worker import Worker
@@ -50,15 +51,8 @@ def serve_batches(worker: Worker, workers: int | None) -> NoReturn:
     server = _Server(data if defines(type(data), "train_dataloader") else model, recipe.settings, worker)
     workers = workers or usable_cores()
     # A DataLoader forks the workers, runs the recipe's worker_init_fn, and passes on their errors and deaths.
-    running = iter(
-        DataLoader(
-            server,
-            batch_size=None,
-            num_workers=workers,
-            worker_init_fn=partial(start_worker, server.loader.worker_init_fn),
-            in_order=False,
-        )
-    )
+    start = partial(start_worker, server.loader.worker_init_fn)
+    running = iter(DataLoader(server, None, num_workers=workers, worker_init_fn=start, in_order=False))
     endpoints = [next(running) for _ in range(workers)]
     open_store(job.cluster, hosting=False).set(endpoints_key(job.cluster.current_host), json.dumps(endpoints))
     print(f"Preparing batches for the training hosts in {workers} process(es).", flush=True)
@@ -87,15 +81,11 @@ class _Server(IterableDataset[str]):
         while True:
             match router.recv_multipart():
                 case [trainer, job_id, number, request] if hmac.compare_digest(job_id, self._job_id):
-                    router.send_multipart(
-                        [trainer, number, *Codec().encode(self._load(json.loads(request)))], copy=False
-                    )
+                    frames = Codec().encode(self._load(json.loads(request)))
+                    router.send_multipart([trainer, number, *frames], copy=False)
                 case _ if not has_warned:
                     has_warned = True
-                    print(
-                        "Warning: a request for data was turned away, because it is not from this job.",
-                        flush=True,
-                    )
+                    say("Warning: a request for data was turned away, because it is not from this job.")
 
     def _load(self, request: dict[str, Any]) -> Any:
         # A little before the trainers would be called stuck, so that the stack shown is this one.

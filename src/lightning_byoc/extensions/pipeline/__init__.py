@@ -28,18 +28,16 @@ class Pipeline(Extension):
             return {}
         if asked.get("pipeline") == "_only_forward":
             del asked["pipeline"]
-        return {"strategy": "pipeline"} | {
-            key: as_text(asked.get(key, it)) for key, it in _MP_DEFAULTS.items()
-        }
+        options = {key: as_text(asked.get(key, default)) for key, default in _MP_DEFAULTS.items()}
+        return {"strategy": "pipeline"} | options
 
     def check_job(self, job: Job, settings: Settings, processes: int | None) -> None:
         hosts, stages = len(job.cluster.training_hosts), PipelineOptions.in_effect(settings).partitions
         if processes is None:
             return
         if remainder := (ranks := hosts * processes) % stages:
-            counts = " or ".join(
-                str(count) for count in (ranks - remainder, ranks - remainder + stages) if count
-            )
+            fewer = ranks - remainder
+            counts = " or ".join(str(count) for count in (fewer, fewer + stages) if count)
             divisors = [count for count in range(1, ranks + 1) if not ranks % count]
             raise JobError(
                 f"partitions is {stages}, which does not divide {ranks} rank(s): {hosts} host(s) x "

@@ -106,11 +106,9 @@ class Microbatches:
             form = [None if output is None else (output.shape, output.dtype)]
             dist.broadcast_object_list(form, first + stage, self._group)
             assert form[0]
-            values.append(
-                torch.empty(form[0][0], dtype=form[0][1], device=self._device)
-                if output is None
-                else output.contiguous()
-            )
+            if output is None:
+                output = torch.empty(form[0][0], dtype=form[0][1], device=self._device)
+            values.append(output.contiguous())
             dist.broadcast(values[-1], first + stage, self._group)
         return values
 
@@ -133,8 +131,7 @@ class Microbatches:
         with torch.no_grad(), self._seeded(0):
             self._own.eval()
             values = [
-                torch.empty(value.shape, dtype=value.dtype, device="meta")
-                for value in self.relay(self._example)
+                torch.empty(it.shape, dtype=it.dtype, device="meta") for it in self.relay(self._example)
             ]
         for module, mode in modes.items():
             module.training = mode
@@ -143,15 +140,8 @@ class Microbatches:
         for value, layers in zip(values[1:], self._stages.modules, strict=True):
             value.requires_grad_(any(p.requires_grad for p in layers.parameters()) or value is not values[1])
         place, stages = self._ranks.model_parallel_rank, self._ranks.model_parallel_size
-        stage = PipelineStage(
-            _Boundary(self._own),
-            place,
-            stages,
-            self._device,
-            values[place],
-            values[place + 1],
-            group=self._group,
-        )
+        shapes = values[place : place + 2]
+        stage = PipelineStage(_Boundary(self._own), place, stages, self._device, *shapes, group=self._group)
         return self._kind(stage, self._count, lambda *given: self._loss_of(*given), scale_grads=False)
 
     @contextmanager

@@ -54,17 +54,12 @@ class Stages:
     def _call(
         self, module: nn.Module, compute: Callable[[Tensor], Tensor], *inputs: Any, **named: Any
     ) -> Any:
-        if self._computing or (
-            not self._position and module not in self._links[:1] and not has_weights(module)
-        ):
+        prepares_input = not self._position and module not in self._links[:1] and not has_weights(module)
+        if self._computing or prepares_input:
             return type(module).forward(module, *inputs, **named)
         expected: Any = _Elsewhere if self._position else Tensor
-        if (
-            module is not self._links[self._position]
-            or named
-            or len(inputs) != 1
-            or not isinstance(inputs[0], expected)
-        ):
+        takes_one_tensor = not named and len(inputs) == 1 and isinstance(inputs[0], expected)
+        if module is not self._links[self._position] or not takes_one_tensor:
             raise self._broken(f"it calls a {type(module).__name__} out of turn, or with other arguments")
         if not self._position:
             self._computing = True

@@ -45,15 +45,13 @@ class PipelineStrategy(ModelParallelBase):
                 "strategy=pipeline runs the backward pass itself, so it needs automatic_optimization."
             )
         self._stages = Stages(model, ranks.model_parallel_size)
-        self._others = {
-            name for name, stage in self._stages.owners.items() if stage != ranks.model_parallel_rank
-        }
+        owners = self._stages.owners
+        self._others = {name for name, stage in owners.items() if stage != ranks.model_parallel_rank}
         grid = torch.arange(ranks.world).view(-1, ranks.model_parallel_size)
         # The ranks of this replica, and those that hold this stage in every replica.
         with sched_batch() if self.root_device.type == "cpu" else nullcontext():
-            self._pipeline, self._dp_group = (
-                dist.new_subgroups_by_enumeration(rows.tolist(), NO_TIMEOUT)[0] for rows in (grid, grid.T)
-            )
+            self._pipeline = dist.new_subgroups_by_enumeration(grid.tolist(), NO_TIMEOUT)[0]
+            self._dp_group = dist.new_subgroups_by_enumeration(grid.T.tolist(), NO_TIMEOUT)[0]
         self._microbatches = Microbatches(
             self._stages, self._options, ranks, self._pipeline, self.root_device
         )
@@ -67,9 +65,8 @@ class PipelineStrategy(ModelParallelBase):
         if not accumulated:
             model.zero_grad()
         loader = self._loaders.train[0]
-        seed = derive_seed(
-            self._settings.seed, "step", trainer.current_epoch, loader.position, self._ranks.replica
-        )
+        place = trainer.current_epoch, loader.position, self._ranks.replica
+        seed = derive_seed(self._settings.seed, "step", *place)
 
         def step(microbatch: Any, samples: int) -> Any:
             with self._metrics.weighing(samples):
@@ -153,8 +150,7 @@ class PipelineStrategy(ModelParallelBase):
     def _clip_by_norm(self, optimizer: Optimizer, limit: float) -> None:
         """By the norm of the whole model's gradient, as one process would."""
         parameters = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
-        squared = (
-            torch.nn.utils.get_total_norm([p.grad for p in parameters]).to(self.root_device).double() ** 2
-        )
+        own_norm = torch.nn.utils.get_total_norm([p.grad for p in parameters])
+        squared = own_norm.to(self.root_device).double() ** 2
         dist.all_reduce(squared, group=self._pipeline)
         torch.nn.utils.clip_grads_with_norm_(parameters, limit, squared.sqrt().float())

@@ -54,9 +54,8 @@ class TensorParallelStrategy(DTensorStrategy):
         yield
 
     def _split(self, pager: WeightPager) -> None:
-        if self._hooks_need_full_model and any(
-            has_weights(child) and name not in self._unsplit for name, child in self._module.named_children()
-        ):
+        with_weights = {name for name, child in self._module.named_children() if has_weights(child)}
+        if self._hooks_need_full_model and with_weights - self._unsplit.keys():
             raise JobError(
                 "the hooks export and report need the complete model, so with strategy=tensor-parallel "
                 "its layers must be built in __init__, and only split in configure_model."
@@ -68,9 +67,8 @@ class TensorParallelStrategy(DTensorStrategy):
             self._not_yet_averaged = [it for it in self._module.parameters() if not self._is_fsdps(it)]
 
     def _is_fsdps(self, parameter: Tensor) -> bool:
-        return isinstance(parameter, DTensor) and (
-            parameter.device_mesh.mesh_dim_names != ("tensor_parallel",)
-        )
+        names = parameter.device_mesh.mesh_dim_names if isinstance(parameter, DTensor) else None
+        return isinstance(parameter, DTensor) and names != ("tensor_parallel",)
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         """Lightning would leave each replica to train its own copy of what `fully_shard` does not cover."""

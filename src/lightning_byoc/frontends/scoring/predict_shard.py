@@ -31,9 +31,8 @@ class PredictShard:
             )
         self._loader = loader
         indexed = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
-        for rows, batch in (
-            self._indexed(loader) if indexed and loader.batch_sampler else self._streamed(loader)
-        ):
+        read = self._indexed if indexed and loader.batch_sampler else self._streamed
+        for rows, batch in read(loader):
             self._pending.append(rows)
             yield batch
 
@@ -46,10 +45,10 @@ class PredictShard:
         """The origin and value of each record of the oldest batch. `records` is told how many it held."""
         rows = self._pending.popleft()
         for row, value in zip(rows, records(len(rows)), strict=True):
-            source, index = (
-                (self._relative(Path(self._files[row][0])), 0) if self._files else (self._source, row)
-            )
-            yield {"source": source, "index": index}, value
+            if self._files:
+                yield {"source": self._relative(Path(self._files[row][0])), "index": 0}, value
+            else:
+                yield {"source": self._source, "index": row}, value
 
     def _indexed(self, loader: DataLoader[Any]) -> Iterator[tuple[range, Any]]:
         """In the dataset's own order: shuffling, sampling or dropping would lose records."""

@@ -23,9 +23,8 @@ class ScoringProgress(Callback):
         self._done += 1
         if self._is_shown and (now := time.monotonic()) - self._printed_at > PROGRESS_SECONDS:
             total = self._count_batches()
-            counts = {"progress_batch": self._done} | (
-                {"batches": int(total)} if math.isfinite(total) else {}
-            )
+            counts = {"progress_batch": self._done}
+            counts |= {"batches": int(total)} if math.isfinite(total) else {}
             left = (total - self._done) * (now - self._began) / self._done
             print(metric_line(counts) + time_left_field(left), flush=True)
             self._printed_at = time.monotonic()

@@ -53,17 +53,15 @@ class CheckpointFiles:
                 raise
             checkpoint = rest | {"hyper_parameters": dict(self._trainer.lightning_module.hparams)}
         # A file from before a restart names the folder that its callback had then.
-        self.relocate(
-            checkpoint, [it for it in self.callbacks if it.dirpath and Path(path).is_relative_to(it.dirpath)]
-        )
+        writers = [it for it in self.callbacks if it.dirpath and Path(path).is_relative_to(it.dirpath)]
+        self.relocate(checkpoint, writers)
         return checkpoint
 
     def relocate(self, checkpoint: StateDict, callbacks: list[ModelCheckpoint]) -> None:
         for callback in callbacks:
             if state := checkpoint.get("callbacks", {}).get(callback.state_key):
-                checkpoint["callbacks"][callback.state_key] = with_moved_folder(
-                    state, state["dirpath"], callback.dirpath
-                )
+                moved = with_moved_folder(state, state["dirpath"], callback.dirpath)
+                checkpoint["callbacks"][callback.state_key] = moved
 
     def share(self) -> None:
         """Let `load_from_checkpoint` find the best and the last after a fit. Every rank must call this."""
@@ -116,7 +114,6 @@ def _without_hyperparameters(path: Any) -> StateDict | None:
             checkpoint = torch.load(path, "cpu", weights_only=True)
     except (pickle.UnpicklingError, OSError, ValueError):
         return None
-    rest = {
-        key: it for key, it in checkpoint.items() if not key.endswith(("hyper_parameters", "hparams_type"))
-    }
+    skipped = ("hyper_parameters", "hparams_type")
+    rest = {key: it for key, it in checkpoint.items() if not key.endswith(skipped)}
     return rest if is_saveable(rest) else None

@@ -35,11 +35,8 @@ def install_guards(
 ) -> None:
     _before(Fabric, "__init__", lambda *_, **__: refuse(_FABRIC))
     for name in ("spawn", "start_processes"):
-        _before(
-            torch.multiprocessing,
-            name,
-            lambda *_, **__: refuse(OWN_PROCESSES.format("torch.multiprocessing")),
-        )
+        reason = OWN_PROCESSES.format("torch.multiprocessing")
+        _before(torch.multiprocessing, name, lambda *_, reason=reason, **__: refuse(reason))
 
     def check_program(_self: Any, args: Any, *_: Any, **__: Any) -> None:
         line = shlex.join(map(str, args)) if isinstance(args, list | tuple) else str(args)

@@ -79,16 +79,15 @@ class KeptFiles:
         if self._ranks.rank != 0 or not state:
             return
         # The innermost folder decides, because the name of a logger's folder often holds the time.
-        moves = sorted(
-            zip(map(Path, state["folders"]), self._folders(), strict=False), key=lambda it: -len(it[0].parts)
-        )
+        moves = list(zip(map(Path, state["folders"]), self._folders(), strict=False))
+        moves.sort(key=lambda move: -len(move[0].parts))
         earlier = self._earlier_job.folder.glob("**/script-files/*") if self._earlier_job else ()
         available = {file.name: file for file in (*earlier, *self._store.glob("*"))}
         for path, name in state["names"].items():
-            file = next(
-                (new / Path(path).relative_to(old) for old, new in moves if Path(path).is_relative_to(old)),
-                None,
-            )
+            places = [
+                new / Path(path).relative_to(old) for old, new in moves if Path(path).is_relative_to(old)
+            ]
+            file = places[0] if places else None
             if not (file and name in available):
                 self._ranks.print(f"Warning: the script's file {path} could not be put back.")
                 continue
@@ -126,9 +125,8 @@ class KeptFiles:
 
     def _versions(self) -> dict[Path, Version]:
         folders = set(self._folders())
-        outermost = [
-            it for it in folders if folders.isdisjoint(it.parents) or it.is_relative_to(self._job.root)
-        ]
+        root = self._job.root
+        outermost = [it for it in folders if folders.isdisjoint(it.parents) or it.is_relative_to(root)]
         files = {file: it for folder in outermost for file, it in own_files(folder, self._job.root).items()}
         # What is in the checkpoint folder gets to S3 by itself.
         return {

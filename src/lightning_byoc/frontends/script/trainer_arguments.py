@@ -47,12 +47,8 @@ def asks_for_several_devices(asked: Mapping[str, Any]) -> bool:
 
 def on_this_device(asked: Mapping[str, Any], worker: Worker, ranks: DistContext) -> dict[str, Any]:
     """For a Trainer that one rank runs by itself."""
-    return {
-        **asked,
-        **device.one_device(worker.on_gpus, ranks.local_rank),
-        "num_nodes": 1,
-        "strategy": "auto",
-    }
+    own = device.one_device(worker.on_gpus, ranks.local_rank)
+    return {**asked, **own, "num_nodes": 1, "strategy": "auto"}
 
 
 def on_the_cluster(asked: Mapping[str, Any], worker: Worker, ranks: DistContext) -> TrainerArguments:

@@ -18,14 +18,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 from lightning_byoc.checkpoints.fingerprint import Fingerprint
 from lightning_byoc.checkpoints.latest import fit_subfolder
 from lightning_byoc.checkpoints.manager import Stopped
-from lightning_byoc.compat.trainer import (
-    continue_tracker_run,
-    is_tuning,
-    set_distributes_samplers,
-    set_rank,
-    tracker_run,
-    wrap_run,
-)
+from lightning_byoc.compat import trainer as compat
 from lightning_byoc.frontends.script import trainer_arguments
 from lightning_byoc.frontends.script.checkpoint_files import CheckpointFiles
 from lightning_byoc.frontends.script.export import ScriptExport
@@ -47,12 +40,8 @@ class ScriptTrainers:
     def __init__(
         self, worker: Worker, ranks: DistContext, fingerprint: Fingerprint, constructors: ConstructorLog
     ) -> None:
-        self._worker, self._ranks, self._fingerprint, self._constructors = (
-            worker,
-            ranks,
-            fingerprint,
-            constructors,
-        )
+        self._worker, self._ranks = worker, ranks
+        self._fingerprint, self._constructors = fingerprint, constructors
         # What ended a call of a Trainer. The job cannot go on, even if the script catches it.
         self.error: BaseException | None = None
         self.export: ScriptExport | None = None
@@ -98,18 +87,16 @@ class ScriptTrainers:
         # A callback may run a Trainer of its own, and Lightning advises testing on one device after DDP.
         if self._is_running or (self._knows_ranks and self._fits and not several and "devices" in asked):
             construct(**trainer_arguments.on_this_device(asked, worker, self._ranks))
-            set_rank(self._ranks.rank)
-            wrap_run(trainer, partial(self._alone, trainer, self._is_running))
+            compat.set_rank(self._ranks.rank)
+            compat.wrap_run(trainer, partial(self._alone, trainer, self._is_running))
             return
         self._knows_ranks |= several
         self.count += 1
         ranks = copy.copy(self._ranks)  # each strategy divides the ranks in its own way
         arguments = trainer_arguments.on_the_cluster(asked, worker, ranks)
         construct(**arguments.values)
-        ranks.print(
-            f"The script's Trainer gets {', '.join(arguments.replaced) or 'no other arguments'}.",
-            is_trusted=True,
-        )
+        replaced = ", ".join(arguments.replaced) or "no other arguments"
+        ranks.print(f"The script's Trainer gets {replaced}.", is_trusted=True)
         run = attach(trainer, replace(worker, settings=arguments.settings), ranks, self._fingerprint)
         self._tables.append(run.reporter.rows)
         run.reporter.tables = self._tables
@@ -117,14 +104,11 @@ class ScriptTrainers:
             with suppress(NotImplementedError):  # in CloudWatch, a bar would bury the metric lines
                 trainer.progress_bar_callback.disable()
         runs_file = worker.job.checkpoint_dir / f"tracker-runs-{self.count}.json"
-        for logger, earlier in (
-            zip(trainer.loggers, json.loads(runs_file.read_bytes()), strict=False)
-            if runs_file.exists()
-            else ()
-        ):
-            continue_tracker_run(logger, earlier)
+        if runs_file.exists():
+            for logger, earlier in zip(trainer.loggers, json.loads(runs_file.read_bytes()), strict=False):
+                compat.continue_tracker_run(logger, earlier)
         files = CheckpointFiles(trainer, ranks, self.copied_checkpoints)
-        wrap_run(trainer, partial(self._call, run, files, runs_file, several))
+        compat.wrap_run(trainer, partial(self._call, run, files, runs_file, several))
 
     @contextmanager
     def _alone(self, trainer: Trainer, is_nested: bool, ckpt_path: Any) -> Iterator[Any]:
@@ -140,7 +124,7 @@ class ScriptTrainers:
         self, run: Run, files: CheckpointFiles, runs_file: Path, knows_ranks: bool, ckpt_path: Any
     ) -> Iterator[Any]:
         trainer = run.trainer
-        tunes = is_tuning(trainer)
+        tunes = compat.is_tuning(trainer)
         fits = trainer.state.fn == TrainerFn.FITTING and not tunes
         if self.error:
             raise self.error
@@ -157,7 +141,7 @@ class ScriptTrainers:
         if fits:
             self._begin_fit(run, files, runs_file)
         # A script that was written for one device expects all the predictions.
-        set_distributes_samplers(trainer, trainer.predicting and knows_ranks and run.loaders.may_split)
+        compat.set_distributes_samplers(trainer, trainer.predicting and knows_ranks and run.loaders.may_split)
         self._is_running = True
         try:
             yield firsts_path
@@ -190,6 +174,6 @@ class ScriptTrainers:
         if self._ranks.rank == 0 and not runs_file.exists():
             for logger in trainer.loggers:
                 getattr(logger, "experiment", None)  # this starts its run
-            if any(runs := [tracker_run(logger) for logger in trainer.loggers]):
+            if any(runs := [compat.tracker_run(logger) for logger in trainer.loggers]):
                 marker(runs_file, IGNORED).write_text(json.dumps(runs))
                 marker(runs_file, IGNORED).replace(runs_file)
