@@ -18,7 +18,7 @@ from lightning_byoc.launch.command_errors import errors_as_messages
 from lightning_byoc.launch.environment import fabric_variables, network_interface, threads_per_worker
 from lightning_byoc.launch.supervisor import Supervisor
 from lightning_byoc.sagemaker.cluster import find_root, parse_cluster, read_config
-from lightning_byoc.worker import Worker
+from lightning_byoc.worker import Outcome, Worker
 
 
 def train(arguments: Sequence[str]) -> int:
@@ -59,8 +59,8 @@ def train(arguments: Sequence[str]) -> int:
     return supervisor.exit_status
 
 
-def fit(worker: Worker) -> bool:
-    """Run once in each worker. Return whether the job finished, rather than being stopped."""
+def fit(worker: Worker) -> Outcome:
+    """Run once in each worker."""
     import torch
     from lightning import Trainer
     from lightning.pytorch.strategies import DDPStrategy
@@ -106,7 +106,7 @@ def fit(worker: Worker) -> bool:
         with suppress(Stopped):
             trainer.test(model, datamodule=data, verbose=False)
     export.finish()
-    return not run.stopped
+    return run.outcome
 
 
 if __name__ == "__main__":

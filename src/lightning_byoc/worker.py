@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import IntEnum
 
 from lightning_byoc.runtime.heartbeat import Heartbeat
 from lightning_byoc.sagemaker.job import Job
@@ -18,5 +19,10 @@ class Worker:
     failed_at: int | None = None
 
 
-# A worker's whole task. It returns whether it finished, rather than being stopped.
-Work = Callable[[Worker], bool]
+class Outcome(IntEnum):
+    STOPPED = 0
+    FINISHED = 1
+
+
+# A worker's whole task.
+Work = Callable[[Worker], Outcome]

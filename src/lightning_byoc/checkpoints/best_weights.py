@@ -32,7 +32,10 @@ class BestWeights:
         # In rank 0's memory, because hosts share no disk. Of a split model, each rank keeps its own part.
         self.weights: StateDict | None = None
         self.model_state: StateDict = {}
-        self._trainer, self._settings, self._ranks, self._strategy = trainer, settings, ranks, strategy
+        self._trainer = trainer
+        self._settings = settings
+        self._ranks = ranks
+        self._strategy = strategy
         self._names = (settings.monitor, settings.monitor.removesuffix("_epoch"))
         self._logged: set[str] = set()
         self._validated = self._warned = False
@@ -56,7 +59,8 @@ class BestWeights:
     def before_epoch_end_hooks(self, results: dict[str, float], data: StateDict) -> None:
         """The scored weights are still in the model. A hook may swap them out before the score is final."""
         self._forget_other_data(data)
-        self._early, self._is_swapped = None, False
+        self._early = None
+        self._is_swapped = False
         if self._before_validation is not None:
             scored = self._parameter_checksum()
             self._is_swapped = self._on_any_rank(scored != self._before_validation)
@@ -64,13 +68,15 @@ class BestWeights:
                 self._early = self._current_weights(), scored
 
     def compare(self, split: str, results: dict[str, float], logged_in_training: Collection[str]) -> None:
-        early, self._early = self._early, None
+        early = self._early
+        self._early = None
         self._logged |= results.keys()
         self._validated |= split == "validation"
         if (score := self._score_in(results)) is None:
             self._check_monitor(split, logged_in_training)
         elif self._is_better(score):
-            self.score, self.step = score, self._trainer.global_step
+            self.score = score
+            self.step = self._trainer.global_step
             self._scores_average = split == "validation" and self._is_swapped
             # The old ones go first, or memory would hold both.
             self.weights = None
@@ -86,15 +92,16 @@ class BestWeights:
         if self.step is not None and self._at_train_end is not None and not self._scores_average:
             changed = self._on_any_rank(self._at_train_end != self._state_checksum())
             # With batch normalisation, SWA puts its average in place an epoch before the end.
-            averaged = any(
-                isinstance(it, StochasticWeightAveraging) and self._trainer.current_epoch > it.swa_end
-                for it in callbacks_of(self._trainer)
-            )
+            averagers = [
+                it for it in callbacks_of(self._trainer) if isinstance(it, StochasticWeightAveraging)
+            ]
+            averaged = any(self._trainer.current_epoch > it.swa_end for it in averagers)
             if changed or averaged:
                 self._ranks.print("The model was changed at the end of training, so that model is exported.")
                 self.score = self.step = self.weights = None
         if self.step is None:
-            self.weights, self.model_state = self._current_weights(), capture_model_state(self._trainer)
+            self.weights = self._current_weights()
+            self.model_state = capture_model_state(self._trainer)
 
     def state_dict(self) -> StateDict:
         return {
@@ -108,7 +115,9 @@ class BestWeights:
         }
 
     def load_state_dict(self, state: StateDict) -> None:
-        self.score, self.step, self._logged = state["score"], state["step"], set(state["logged"])
+        self.score = state["score"]
+        self.step = state["step"]
+        self._logged = set(state["logged"])
         keeps = state["weights"] and (self._ranks.rank == 0 or self._strategy.splits_model)
         self.weights = self._strategy.own_part(state["weights"]) if keeps else None
         self.model_state = state["model_state"]
@@ -118,7 +127,9 @@ class BestWeights:
         self._just_resumed = True
 
     def _forget_other_data(self, data: StateDict) -> None:
-        then, just_resumed, self._just_resumed = self._data, self._just_resumed, False
+        then = self._data
+        just_resumed = self._just_resumed
+        self._just_resumed = False
         # Data that changes from one validation to the next is marked as {}, and never compared.
         varies = then == {} or (then not in (None, data) and not just_resumed)
         self._data = {} if varies else data
@@ -127,9 +138,8 @@ class BestWeights:
         # A batch's padding and its random seed depend on the batch size.
         comparable = then["stride"] == data["stride"] or not self._is_own
         reloads = self._is_own and reloads_loaders(self._trainer)
-        if not reloads and (
-            then["samples"] != data["samples"] or (comparable and then["checksum"] != data["checksum"])
-        ):
+        differs = then["samples"] != data["samples"] or (comparable and then["checksum"] != data["checksum"])
+        if differs and not reloads:
             self._ranks.print(
                 f"Warning: the validation data has changed, so the earlier best {self._settings.monitor} of "
                 f"{self.score:.7g} no longer counts."

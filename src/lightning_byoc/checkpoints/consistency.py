@@ -20,12 +20,8 @@ def check_finite(weights: Mapping[str, Any], model: nn.Module, step: int) -> Non
     for name, parameter in model.named_parameters():
         value = weights.get(name)
         value = value.to_local() if isinstance(value, DTensor) else value
-        if (
-            parameter.requires_grad
-            and isinstance(value, torch.Tensor)
-            and value.numel()
-            and not value.is_meta
-        ):
+        is_here = isinstance(value, torch.Tensor) and value.numel() and not value.is_meta
+        if parameter.requires_grad and is_here:
             ends = value.abs().max() if value.is_complex() else torch.stack(value.aminmax())
             if not ends.isfinite().all():
                 raise JobError(
@@ -38,14 +34,14 @@ def check_replicas_agree(model: nn.Module, ranks: DistContext) -> None:
     """Every rank must call this."""
     parameters = dict(model.named_parameters())
     everyones = ranks.gather({name: checksum(parameter) for name, parameter in parameters.items()})
-    for name in (
-        name for name in everyones[0] if any(it.get(name) != everyones[0][name] for it in everyones)
-    ):
+    differing = [
+        name for name, first in everyones[0].items() if any(it.get(name) != first for it in everyones)
+    ]
+    for name in differing:
         # Two kinds of CPU may round differently, which is no fault.
         own = parameters[name].detach().cpu()
-        agree = ranks.gather(
-            torch.allclose(own, ranks.broadcast(own, 0), rtol=1e-4, atol=1e-6, equal_nan=True)
-        )
+        firsts = ranks.broadcast(own, 0)
+        agree = ranks.gather(torch.allclose(own, firsts, rtol=1e-4, atol=1e-6, equal_nan=True))
         if not all(agree):
             raise JobError(
                 f"the ranks' weights have drifted apart: '{name}' differs between rank 0 and rank "

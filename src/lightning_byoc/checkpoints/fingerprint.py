@@ -29,16 +29,15 @@ class Fingerprint:
 
     def check_resume_compatible(self, checkpoint: LoadedCheckpoint, say: Callable[[str], None]) -> list[str]:
         """Raise JobError for another run's checkpoint. Return the learning rates that this job changes."""
-        now, saved = self.values, _comparable(checkpoint.state["fingerprint"])
+        now = self.values
+        saved = _comparable(checkpoint.state["fingerprint"])
         # A parameter that the recipe has gained since then counts as having had its default.
         then = self._defaults | saved
         keys = ["recipe"] if now.get("recipe") != then.get("recipe") else now | saved
-        changes = {
-            key: f"{key} was {then.get(key)!r} and is now {now.get(key)!r}"
-            for key in keys
-            if then.get(key) != now.get(key)
-        }
-        rates, allowed = [*filter(is_learning_rate, changes)], [*filter(sets_step_size, changes)]
+        changed = [key for key in keys if then.get(key) != now.get(key)]
+        changes = {key: f"{key} was {then.get(key)!r} and is now {now.get(key)!r}" for key in changed}
+        rates = [*filter(is_learning_rate, changes)]
+        allowed = [*filter(sets_step_size, changes)]
         if changes and (checkpoint.is_own or len(allowed) < len(changes)):
             advice = " To go on with this change, use resume-from." if len(allowed) == len(changes) else ""
             raise JobError(

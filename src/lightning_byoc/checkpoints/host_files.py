@@ -27,7 +27,8 @@ class HostFiles:
 
     def holders(self, names: Sequence[str]) -> dict[str, int]:
         """For each file of which some host has a complete copy, one rank that has it."""
-        ranks, found = self._ranks, dict[str, int]()
+        ranks = self._ranks
+        found = dict[str, int]()
         # Checking reads the file, so the hosts first share that work.
         first, end = (len(names) * rank // ranks.world for rank in (ranks.rank, ranks.rank + ranks.per_host))
         for candidates in (names[first:end], names):

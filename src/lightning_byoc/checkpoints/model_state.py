@@ -23,13 +23,13 @@ _EMPTIED: StateDict = {"optimizer_states": [], "lr_schedulers": [], "callbacks":
 
 def capture_model_state(trainer: Trainer, checkpoint: StateDict | None = None) -> StateDict:
     """A small checkpoint without weights. Unless the full one is given, every rank must call this."""
-    model, data = trainer.lightning_module, datamodule_of(trainer)
+    model = trainer.lightning_module
+    data = datamodule_of(trainer)
     state: StateDict = {}
     if any(is_overridden(hook, model) for hook in ("on_save_checkpoint", "on_load_checkpoint")):
         dumped = (checkpoint or dump_checkpoint(trainer)).items()
-        state = {
-            key: it for key, it in dumped if key not in _TRAINING_ONLY and "hparams_" not in key
-        } | _EMPTIED
+        state = {key: it for key, it in dumped if key not in _TRAINING_ONLY and "hparams_" not in key}
+        state |= _EMPTIED
         state.pop("datamodule_hyper_parameters", None)
     elif data and (
         data_state := checkpoint.get(type(data).__qualname__) if checkpoint else data.state_dict()

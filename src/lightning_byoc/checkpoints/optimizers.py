@@ -55,9 +55,8 @@ class OptimizerState:
             )
         parameters = {name: parameter for parameter, name in self._names().items()}
         wanted = saved["groups_at_epoch_start" if at_epoch_start else "groups"]
-        each = zip(
-            self._trainer.optimizers, self._groups(), wanted, checkpoint["optimizer_states"], strict=False
-        )
+        states = checkpoint["optimizer_states"]
+        each = zip(self._trainer.optimizers, self._groups(), wanted, states, strict=False)
         for optimizer, now, groups, state in each:
             if now != groups and all(name in parameters for names in groups for name in names):
                 optimizer.param_groups = [

@@ -14,16 +14,10 @@ def computed_weights(model: nn.Module) -> dict[str, tuple[Any, str]]:
     """Each one's module and attribute, by the name that it would have in a plain model."""
     found: dict[str, tuple[Any, str]] = {}
     for path, module in model.named_modules():
-        names = (
-            [name for name, _ in module.get_submodule("parametrizations").named_children()]
-            if parametrize.is_parametrized(module)
-            else []
-        )
-        names += [
-            name.removesuffix("_mask")
-            for name, _ in module.named_buffers(recurse=False)
-            if _is_mask(module, name)
-        ]
+        buffers = dict(module.named_buffers(recurse=False))
+        names = [name.removesuffix("_mask") for name in buffers if _is_mask(module, name)]
+        if parametrize.is_parametrized(module):
+            names += dict(module.get_submodule("parametrizations").named_children())
         found |= {f"{path}.{name}".removeprefix("."): (module, name) for name in names}
     return found
 

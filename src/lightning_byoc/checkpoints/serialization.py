@@ -20,7 +20,8 @@ from lightning_byoc.sagemaker.failure import JobError
 OWN_KEY = "lightning_byoc"
 _KIND = "__byoc_kind__"
 _SCALARS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
-_MAPPINGS, _SEQUENCES = (dict, OrderedDict, Counter), (list, tuple, set)
+_MAPPINGS = (dict, OrderedDict, Counter)
+_SEQUENCES = (list, tuple, set)
 _FACTORIES = {kind.__name__: kind for kind in (*_MAPPINGS, *_SEQUENCES, deque, int, float, str, bool)}
 
 Snapshot = Callable[[torch.Tensor], torch.Tensor]
@@ -38,9 +39,8 @@ def to_plain(value: Any, where: str = "checkpoint", snapshot: Snapshot | None = 
     if type(value) in _SCALARS:
         return value
     if type(value) in _MAPPINGS:
-        return _refilled(
-            value, {inner(key): inner(it, where=f"{where}[{key!r}]") for key, it in value.items()}
-        )
+        items = {inner(key): inner(it, where=f"{where}[{key!r}]") for key, it in value.items()}
+        return _refilled(value, items)
     if type(value) in _SEQUENCES:
         return type(value)(map(inner, value))
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:

@@ -15,13 +15,8 @@ from typing import Any, BinaryIO, TypeVar
 
 import torch
 from torch import Size, Tensor
+from torch.distributed.checkpoint import metadata
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, DefaultSavePlanner
-from torch.distributed.checkpoint.metadata import (
-    ChunkStorageMetadata,
-    Metadata,
-    TensorProperties,
-    TensorStorageMetadata,
-)
 from torch.distributed.tensor import DTensor
 
 from lightning_byoc.checkpoints.file_names import shard_name
@@ -119,23 +114,24 @@ def read_all(checkpoint: StateDict) -> StateDict:
 
 def read_like(values: dict[Key, Any], layouts: Mapping[Key, Any]) -> dict[Key, Any]:
     """This rank's part of each value, sharded like its tensor in `layouts`. Every rank must call this."""
-    result, sources, targets = copy.copy(values), {}, {}
+    result = copy.copy(values)
+    sources = {}
+    targets = {}
     for number, (name, value) in enumerate(values.items()):
-        layout, is_stored = layouts.get(name), isinstance(value, StoredTensor)
+        layout = layouts.get(name)
+        is_stored = isinstance(value, StoredTensor)
         if isinstance(layout, Tensor) and layout.is_meta:
             result[name] = layout
             continue
-        if (
-            isinstance(layout, DTensor)
-            and (is_stored or type(value) is Tensor)
-            and value.shape == layout.shape
-        ):
+        is_whole = is_stored or type(value) is Tensor
+        if isinstance(layout, DTensor) and is_whole and value.shape == layout.shape:
             result[name] = torch.empty_like(layout.detach(), dtype=value.dtype)
         elif is_stored:
             result[name] = torch.empty(value.shape, dtype=value.dtype)
         else:
             continue
-        sources[str(number)], targets[str(number)] = value, result[name]
+        sources[str(number)] = value
+        targets[str(number)] = result[name]
     _read(sources, targets, next((it for it in values.values() if isinstance(it, StoredTensor)), None))
     return result
 
@@ -143,7 +139,7 @@ def read_like(values: dict[Key, Any], layouts: Mapping[Key, Any]) -> dict[Key, A
 @torch.no_grad()
 def _read(sources: StateDict, targets: StateDict, stored: StoredTensor | None) -> None:
     planner = DefaultLoadPlanner(flatten_state_dict=False)
-    planner.set_up_planner(targets, Metadata({key: _describe(it) for key, it in sources.items()}))
+    planner.set_up_planner(targets, metadata.Metadata({key: _describe(it) for key, it in sources.items()}))
     items = planner.create_local_plan().items
     places = {
         item.storage_index: source.pieces[Size(item.storage_index.offset or ())]
@@ -162,19 +158,19 @@ def _read(sources: StateDict, targets: StateDict, stored: StoredTensor | None) -
                 shape, rank, number = places[item.storage_index]
                 content = bytearray(shards[rank].read(str(number)))
                 piece = torch.frombuffer(content, dtype=piece.dtype).view(shape)
-            for dimension, (offset, length) in enumerate(
-                zip(item.storage_offsets, item.lengths, strict=True)
-            ):
-                piece = piece.narrow(dimension, offset, length)
+            for dimension, offset in enumerate(item.storage_offsets):
+                piece = piece.narrow(dimension, offset, item.lengths[dimension])
             planner.resolve_tensor(item).copy_(piece)
 
 
-def _describe(source: Tensor | StoredTensor) -> TensorStorageMetadata:
+def _describe(source: Tensor | StoredTensor) -> metadata.TensorStorageMetadata:
     if isinstance(source, Tensor):
-        chunks = [ChunkStorageMetadata(Size([0] * source.ndim), source.shape)]
+        chunks = [metadata.ChunkStorageMetadata(Size([0] * source.ndim), source.shape)]
     else:
-        chunks = [ChunkStorageMetadata(offsets, shape) for offsets, (shape, _, _) in source.pieces.items()]
-    return TensorStorageMetadata(TensorProperties(source.dtype), source.shape, chunks)
+        chunks = [
+            metadata.ChunkStorageMetadata(offsets, shape) for offsets, (shape, _, _) in source.pieces.items()
+        ]
+    return metadata.TensorStorageMetadata(metadata.TensorProperties(source.dtype), source.shape, chunks)
 
 
 def _goes_to_shards(value: Any) -> bool:

@@ -19,7 +19,8 @@ class StagingBuffer:
     """Memory that is touched once, ahead of time, and then holds one checkpoint after another."""
 
     def __init__(self) -> None:
-        self._memory, self._used = np.empty(0, np.uint8), 0
+        self._memory = np.empty(0, np.uint8)
+        self._used = 0
 
     def reserve(self, size: int) -> None:
         self._memory = np.ones(size, np.uint8)

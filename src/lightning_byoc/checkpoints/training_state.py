@@ -8,31 +8,19 @@ from lightning import Trainer
 from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor
 
-from lightning_byoc.checkpoints import consistency, reparametrization, shards
+from lightning_byoc.checkpoints import consistency, reparametrization, serialization, shards
 from lightning_byoc.checkpoints.attributes import PlainAttributes
 from lightning_byoc.checkpoints.data_settings import DataSettings
 from lightning_byoc.checkpoints.fingerprint import Fingerprint
 from lightning_byoc.checkpoints.model_state import is_saveable
 from lightning_byoc.checkpoints.optimizers import OptimizerState
-from lightning_byoc.checkpoints.serialization import (
-    OWN_KEY,
-    plain_hyperparameters,
-    tensor_bytes,
-    to_plain,
-    without_functions,
-)
+from lightning_byoc.checkpoints.serialization import OWN_KEY, plain_hyperparameters, to_plain
 from lightning_byoc.checkpoints.staging import StagingBuffer, copy_to_cpu
 from lightning_byoc.checkpoints.upgrade import CHECKPOINT_VERSION
 from lightning_byoc.compat.checkpoints import dump_checkpoint, lottery_tickets
+from lightning_byoc.runtime import protocols
 from lightning_byoc.runtime.distributed import DistContext
-from lightning_byoc.runtime.protocols import (
-    JobStrategy,
-    LocalFiles,
-    RankStateful,
-    StateDict,
-    Stateful,
-    TrainingData,
-)
+from lightning_byoc.runtime.protocols import StateDict
 from lightning_byoc.runtime.seeds import random_state, seeded
 
 # The sections that cannot differ between ranks.
@@ -45,14 +33,14 @@ class TrainingState:
 
     trainer: Trainer
     ranks: DistContext
-    strategy: JobStrategy
-    loaders: TrainingData
-    metrics: RankStateful
-    history: Stateful
-    best: Stateful
+    strategy: protocols.JobStrategy
+    loaders: protocols.TrainingData
+    metrics: protocols.RankStateful
+    history: protocols.Stateful
+    best: protocols.Stateful
     fingerprint: Fingerprint
     # What a script has written to this host's disk.
-    files: LocalFiles | None = None
+    files: protocols.LocalFiles | None = None
 
     def before_start_hooks(self) -> None:
         """The model and its optimizers are built. What changes from now on must be saved."""
@@ -83,7 +71,7 @@ class TrainingState:
         if self.strategy.splits_model:
             return 0
         optimizers = [optimizer.state_dict() for optimizer in self.trainer.optimizers]
-        return tensor_bytes([self.trainer.lightning_module.state_dict(), *optimizers])
+        return serialization.tensor_bytes([self.trainer.lightning_module.state_dict(), *optimizers])
 
     def capture(
         self, mid_epoch: bool, should_stop: bool, staging: StagingBuffer
@@ -150,7 +138,7 @@ class TrainingState:
         checkpoint = dump_checkpoint(self.trainer)
         for key in list(checkpoint):
             if key in ("callbacks", "lr_schedulers"):
-                checkpoint[key] = without_functions(checkpoint[key])
+                checkpoint[key] = serialization.without_functions(checkpoint[key])
             elif key in ("hyper_parameters", "datamodule_hyper_parameters"):
                 checkpoint[key] = plain_hyperparameters(checkpoint[key])
             elif key in ("hparams_type", "datamodule_hparams_type"):

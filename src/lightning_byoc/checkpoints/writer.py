@@ -15,13 +15,8 @@ from typing import Any, BinaryIO
 
 import torch
 
-from lightning_byoc.checkpoints.file_names import (
-    checkpoint_name,
-    checkpoint_of,
-    checkpoints_in,
-    sequence,
-    shard_name,
-)
+from lightning_byoc.checkpoints import file_names
+from lightning_byoc.checkpoints.file_names import checkpoint_of, checkpoints_in, sequence
 from lightning_byoc.checkpoints.serialization import tensor_bytes
 from lightning_byoc.checkpoints.shards import write_shard
 from lightning_byoc.checkpoints.staging import StagingBuffer
@@ -36,7 +31,9 @@ _BACKGROUND_BYTES = 32 * 2**20
 
 class CheckpointWriter:
     def __init__(self, path: Path, last_sequence: int, damaged: Collection[str]) -> None:
-        self._path, self._sequence, self._damaged = path, last_sequence, damaged
+        self._path = path
+        self._sequence = last_sequence
+        self._damaged = damaged
         self._staging = StagingBuffer()
         self._thread = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
@@ -80,7 +77,7 @@ class CheckpointWriter:
             self._prune(held.union(*everyones_held), uploaded, KEEP - 1, self._sequence - 1)
 
         def write() -> None:
-            self._write_file(shard_name(name, ranks.rank), partial(write_shard, pieces))
+            self._write_file(file_names.shard_name(name, ranks.rank), partial(write_shard, pieces))
             if ranks.rank == 0:
                 self._write_file(name, partial(torch.save, checkpoint))
 
@@ -106,7 +103,7 @@ class CheckpointWriter:
     def _next_name(self, step: int) -> str:
         self.flush()
         self._sequence += 1
-        return checkpoint_name(self._sequence, step)
+        return file_names.checkpoint_name(self._sequence, step)
 
     def _start(self, write: Callable[[], None], size: int) -> None:
         if size < _BACKGROUND_BYTES:

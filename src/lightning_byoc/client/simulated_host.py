@@ -131,8 +131,8 @@ class SimulatedHost:
         """A worker leads a process group of its own."""
         with suppress(psutil.NoSuchProcess, ProcessLookupError):
             family = psutil.Process(self.process.pid).children(recursive=True)
-            for worker in [it for it in family if os.getpgid(it.pid) == it.pid][-1:]:
-                worker.kill()
+            if workers := [it for it in family if os.getpgid(it.pid) == it.pid]:
+                workers[-1].kill()
 
     def expect_fault(self, step: int) -> None:
         fault_step_file(self.root).write_text(str(step))

@@ -36,7 +36,8 @@ class BatchRequest(NamedTuple):
 
 class Batches(Dataset[Loaded]):
     def __init__(self, loader: DataLoader[Any]) -> None:
-        self.dataset, self.collate = loader.dataset, loader.collate_fn
+        self.dataset = loader.dataset
+        self.collate = loader.collate_fn
         self._batched = loader.batch_sampler is not None
 
     def __getitem__(self, request: BatchRequest) -> Loaded:

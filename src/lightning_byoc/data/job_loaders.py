@@ -1,20 +1,13 @@
 """All the loaders of one Trainer: where training has got to, and what the current batch weighs."""
 
 from contextlib import AbstractContextManager
-from itertools import chain
+from itertools import chain, repeat
 from typing import Any
 
 from lightning import Trainer
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 
-from lightning_byoc.compat.loops import (
-    at_last_batch,
-    evaluation_loaders,
-    loader_epoch,
-    loaders_in_use,
-    measure_epoch,
-    recount_batches,
-)
+from lightning_byoc.compat import loops
 from lightning_byoc.compat.trainer import distributes_samplers
 from lightning_byoc.data.batches import BatchWeight
 from lightning_byoc.data.distribute import distribute
@@ -32,8 +25,10 @@ from lightning_byoc.sagemaker.settings import Settings
 
 class JobLoaders:
     def __init__(self, trainer: Trainer, job: Job, settings: Settings, ranks: DistContext) -> None:
-        self._trainer, self._ranks = trainer, ranks
-        self._job, self._settings = job, settings
+        self._trainer = trainer
+        self._ranks = ranks
+        self._job = job
+        self._settings = settings
         self.may_split = distributes_samplers(trainer)
         # The order of the samples and all other random numbers derive from this. A script may set its own.
         self.seed = settings.seed
@@ -43,7 +38,7 @@ class JobLoaders:
 
     @property
     def train(self) -> list[Loader]:
-        return loaders_in_use(self._trainer, training=True)
+        return loops.loaders_in_use(self._trainer, training=True)
 
     @property
     def weight(self) -> BatchWeight:
@@ -57,15 +52,14 @@ class JobLoaders:
 
     def making_train_loader(self) -> AbstractContextManager[None]:
         """A `train_dataloader` that draws random numbers must draw the same on every rank and restart."""
-        return seeded(derive_seed(self.seed, "loader", loader_epoch(self._trainer)))
+        return seeded(derive_seed(self.seed, "loader", loops.loader_epoch(self._trainer)))
 
     def distribute(self, original: Any, needs_real_filler: bool) -> Loader:
         """Wrap one of the user's loaders. Every rank must call this."""
         trainer = self._trainer
         split = "train" if trainer.training else "test" if trainer.testing else "validation"
-        loader = distribute(
-            users_own(original), split, self._job, self._settings, self._ranks, self.seed, self.may_split
-        )
+        own = users_own(original)
+        loader = distribute(own, split, self._job, self._settings, self._ranks, self.seed, self.may_split)
         step = getattr(trainer.lightning_module, "training_step" if trainer.training else f"{split}_step")
         loader.counts_on_yield = is_param_in_hook_signature(step, "dataloader_iter", explicit=True)
         if trainer.training:
@@ -73,11 +67,12 @@ class JobLoaders:
             # Skipping takes a collective, so one rank's own collate_fn must not decide it.
             loader.may_skip = any(self._ranks.gather(loader.may_skip))
             for extension in extensions_of(self._job):
-                extension.adapt_loader(loader, loader_epoch(trainer))
+                extension.adapt_loader(loader, loops.loader_epoch(trainer))
         return loader
 
     def begin_epoch(self) -> None:
-        trainer, loaders = self._trainer, self.train
+        trainer = self._trainer
+        loaders = self.train
         if len(loaders) > 1 and (self._ranks.cluster.data_hosts or not all(it.shard_sizes for it in loaders)):
             raise JobError(
                 "several training loaders must each be a DataLoader over a map-style dataset, and cannot be "
@@ -86,22 +81,23 @@ class JobLoaders:
         resized = False
         for loader in loaders:
             if loader.order and loader.epoch is None:
-                loader.order.skip_epochs(range(loader_epoch(trainer), trainer.current_epoch + 1))
+                loader.order.skip_epochs(range(loops.loader_epoch(trainer), trainer.current_epoch + 1))
             if isinstance(loader, IndexedLoader):
-                steps, loader.pads = len(loader), len(loaders) > 1
+                steps = len(loader)
+                loader.pads = len(loaders) > 1
                 loader.plan_epoch(trainer.current_epoch)
                 resized |= steps != len(loader)
             loader.begin(trainer.current_epoch)
         if resized:
-            measure_epoch(trainer)
+            loops.measure_epoch(trainer)
 
     def begin_evaluation(self) -> None:
-        for loader in evaluation_loaders(self._trainer):
+        for loader in loops.evaluation_loaders(self._trainer):
             if isinstance(loader, IndexedLoader):
                 loader.plan_epoch(0)
 
     def select(self, dataloader_idx: int = 0) -> None:
-        self._in_use = loaders_in_use(self._trainer, self._trainer.training, dataloader_idx)
+        self._in_use = loops.loaders_in_use(self._trainer, self._trainer.training, dataloader_idx)
 
     def advance(self, batch: Any, dataloader_idx: int) -> Any:
         """Count the next batch as used, and return it. If any rank's is None, all ranks skip the step."""
@@ -120,7 +116,7 @@ class JobLoaders:
 
     def validation_summary(self) -> dict[str, int]:
         """Tells the data of the validation that is ending from other data. Every rank must call this."""
-        loaders = evaluation_loaders(self._trainer)
+        loaders = loops.evaluation_loaders(self._trainer)
         scored = [pair for own in self._ranks.gather([loader.scored for loader in loaders]) for pair in own]
         return {
             "samples": sum(samples for samples, _ in scored),
@@ -133,29 +129,33 @@ class JobLoaders:
             {"position": it.position, "cycle": it.cycle, "stride": it.stride, "shard_sizes": it.shard_sizes}
             for it in self.train
         ]
-        return first | {"other_loaders": others, "at_last_batch": at_last_batch(self._trainer)}
+        return first | {"other_loaders": others, "at_last_batch": loops.at_last_batch(self._trainer)}
 
     def bookmarks(self) -> list[Any]:
         return [(loader.bookmark(), self._folders) if loader.bookmark() else None for loader in self.train]
 
     def seek(self, saved: StateDict, bookmarks: list[Any]) -> bool:
         """Move to where a checkpoint's epoch was. Return whether that epoch goes on, or starts again."""
-        trainer, loaders, places = self._trainer, self.train, [saved, *saved["other_loaders"]]
-        then, now = [it["shard_sizes"] for it in places], [loader.shard_sizes for loader in loaders]
-        goes_on = saved["at_last_batch"] or then == now
-        for loader, place in zip(loaders, places, strict=False) if goes_on else ():
-            loader.begin(trainer.current_epoch, place["position"], place["cycle"])
-        for loader, bookmark in zip(loaders, bookmarks, strict=False) if goes_on else ():
-            place, folders = bookmark or (None, {})
-            for name, folder in folders.items():
-                place = with_moved_folder(place, folder, self._folders.get(name, folder))
-            loader.open_at(place)
-        if then != now or [it["stride"] for it in places] != [loader.stride for loader in loaders]:
-            done = max((it.cycle + 1) * len(it) - it.steps_left() for it in loaders)
-            recount_batches(trainer, max(map(len, loaders)) if saved["at_last_batch"] else done)
-        if not goes_on:
+        loaders = self.train
+        places = [saved, *saved["other_loaders"]]
+        then = [place["shard_sizes"] for place in places]
+        now = [loader.shard_sizes for loader in loaders]
+        goes_on = bool(saved["at_last_batch"] or then == now)
+        if goes_on:
+            for loader, place, bookmark in zip(loaders, places, chain(bookmarks, repeat(None)), strict=False):
+                loader.begin(self._trainer.current_epoch, place["position"], place["cycle"])
+                loader.open_at(bookmark and self._with_this_jobs_folders(*bookmark))
+        else:
             self._ranks.print(
                 f"Warning: the training data had {[*chain(*then)]} samples and now has {[*chain(*now)]}, "
-                f"so epoch {trainer.current_epoch + 1} starts again."
+                f"so epoch {self._trainer.current_epoch + 1} starts again."
             )
-        return bool(goes_on)
+        if then != now or [place["stride"] for place in places] != [loader.stride for loader in loaders]:
+            done = max((it.cycle + 1) * len(it) - it.steps_left() for it in loaders)
+            loops.recount_batches(self._trainer, max(map(len, loaders)) if saved["at_last_batch"] else done)
+        return goes_on
+
+    def _with_this_jobs_folders(self, bookmark: Any, earlier_folders: dict[str, str]) -> Any:
+        for name, folder in earlier_folders.items():
+            bookmark = with_moved_folder(bookmark, folder, self._folders.get(name, folder))
+        return bookmark

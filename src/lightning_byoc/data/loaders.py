@@ -29,7 +29,9 @@ class Loader(JobLoader):
     ranks: DistContext
 
     def __init__(self, original: Any, ranks: DistContext, training: bool) -> None:
-        self.original, self.ranks, self.training = original, ranks, training
+        self.original = original
+        self.ranks = ranks
+        self.training = training
         self.epoch: int | None = None if training else 0
         # How much has been trained on, in which pass of this epoch. Prefetched batches do not count.
         self.position = self.cycle = 0
@@ -48,7 +50,9 @@ class Loader(JobLoader):
         self._fetched: deque[BatchWeight] = deque()
 
     def begin(self, epoch: int, position: int = 0, cycle: int = 0) -> None:
-        self.epoch, self.position, self.cycle = epoch, position, cycle
+        self.epoch = epoch
+        self.position = position
+        self.cycle = cycle
         self._fetched.clear()
 
     def steps_left(self) -> int:
@@ -83,7 +87,8 @@ class Loader(JobLoader):
         elif self.position and self.shard_sizes and not self.steps_left():
             self.begin(self.epoch, 0, self.cycle + 1)  # Lightning repeats a short loader beside a longer one
         # A stream agrees with the other ranks as it loads, and that wait is counted already.
-        stopwatch, asked_at = self.ranks.stopwatch, time.monotonic()
+        stopwatch = self.ranks.stopwatch
+        asked_at = time.monotonic()
         for_ranks = stopwatch.total(Part.OTHER_RANKS)
         for batch, weight in self._steps(self.epoch, self.position):
             self._fetched.append(weight)
@@ -94,7 +99,8 @@ class Loader(JobLoader):
             self.waited_seconds += (waited := time.monotonic() - asked_at)
             stopwatch.waited(Part.DATA, waited - (stopwatch.total(Part.OTHER_RANKS) - for_ranks))
             yield batch
-            asked_at, for_ranks = time.monotonic(), stopwatch.total(Part.OTHER_RANKS)
+            asked_at = time.monotonic()
+            for_ranks = stopwatch.total(Part.OTHER_RANKS)
 
     def _steps(self, epoch: int, position: int) -> Iterator[tuple[Any, BatchWeight]]:
         raise NotImplementedError
@@ -123,12 +129,17 @@ class IndexedLoader(Loader):
         seed: int,
     ) -> None:
         super().__init__(original, ranks, training)
-        self.order, self.plan, self._measure_shards, self._seed = order, plan, measure_shards, seed
-        self.stride, self.shard_sizes = plan.stride, list(plan.shard_sizes)
+        self.order = order
+        self.plan = plan
+        self._measure_shards = measure_shards
+        self._seed = seed
+        self.stride = plan.stride
+        self.shard_sizes = list(plan.shard_sizes)
         self.may_skip = original.collate_fn is not default_collate and not isbuiltin(original.collate_fn)
         # Beside other training loaders, a rank that gets none of a last batch repeats a sample instead.
         self.pads = False
-        self.batches, self._requests = Batches(original), BatchRequests()
+        self.batches = Batches(original)
+        self._requests = BatchRequests()
         # With neither workers nor pinning, a DataLoader would only add overhead.
         plain = not original.num_workers and not original.pin_memory
         workers = None if plain else loader_like(original, self.batches, self._requests)
@@ -166,10 +177,8 @@ class IndexedLoader(Loader):
             counts = self.training or self.ranks.model_parallel_rank == self.ranks.model_parallel_size - 1
         for batch, samples, total in self.load(self._requests):
             filler = filler if batch is None else batch
-            yield (
-                batch if samples else filler,
-                BatchWeight(samples, total) if counts else BatchWeight(0, total, samples / (total or 1)),
-            )
+            weight = BatchWeight(samples, total) if counts else BatchWeight(0, total, samples / (total or 1))
+            yield batch if samples else filler, weight
 
     def _borrowed_filler(self) -> Any:
         """For the ranks of a host that has no samples, and must run the model all the same."""
@@ -178,7 +187,8 @@ class IndexedLoader(Loader):
         return self.ranks.broadcast(first and self.batches[first][0], lender)
 
     def _issue(self, epoch: int, cycle: int, first: int) -> Iterator[BatchRequest]:
-        order, plan = self.order.for_epoch(epoch, cycle), self.plan
+        order = self.order.for_epoch(epoch, cycle)
+        plan = self.plan
         shard = self.ranks.replica // plan.ranks_per_shard
         for position in range(first, first + plan.steps_from(first) * self.stride, self.stride):
             span = plan.span(self.ranks.replica, position)
@@ -191,12 +201,11 @@ class IndexedLoader(Loader):
                 span = range(min(plan.batch_size, len(order)))
             indices = order[span.start : span.stop]
             indices = indices.tolist() if isinstance(indices, np.ndarray) else list(indices)
-            seed = derive_seed(
-                self._seed, "batch", self.training, epoch, shard, cycle * len(order) + span.start
-            )
-            yield BatchRequest(
-                (indices[0] if self.order.of_batches else indices) if span else None, seed, weight
-            )
+            place = cycle * len(order) + span.start
+            seed = derive_seed(self._seed, "batch", self.training, epoch, shard, place)
+            if span and self.order.of_batches:
+                indices = indices[0]
+            yield BatchRequest(indices if span else None, seed, weight)
 
     def _weight(self, order: Any, span: range, position: int) -> BatchWeight:
         if self.pads:

@@ -5,9 +5,7 @@ from typing import Any
 
 def with_moved_folder(state: Any, old: Any, new: Any) -> Any:
     if type(state) is dict:
-        return {
-            with_moved_folder(key, old, new): with_moved_folder(it, old, new) for key, it in state.items()
-        }
+        return dict(with_moved_folder(list(state.items()), old, new))
     if type(state) in (list, tuple):
         return type(state)(with_moved_folder(item, old, new) for item in state)
     is_inside = isinstance(state, str) and old and f"{state}/".startswith(f"{old}/")

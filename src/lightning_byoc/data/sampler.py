@@ -26,17 +26,16 @@ class EpochSampler:
         self.drop_last: bool = plain and batches.drop_last
         self.name = type(self._sampler).__name__
         # A DistributedSampler only means "split this among the ranks", which happens anyway.
-        self._counted: Any = (
-            self._sampler.dataset if type(self._sampler) is DistributedSampler else self._sampler
-        )
+        self._is_distributed = type(self._sampler) is DistributedSampler
+        self._counted: Any = self._sampler.dataset if self._is_distributed else self._sampler
         self.has_length = sized_len(self._counted) is not None
 
     @property
     def own_split(self) -> tuple[int | None, int] | None:
         """The rank and the number of ranks, if the sampler gives only one rank's part of the data."""
-        for part in () if type(self._sampler) is DistributedSampler else _with_inner(self._sampler):
+        for part in _with_inner(self._sampler):
             replicas = getattr(part, "num_replicas", None) or getattr(part, "world_size", None)
-            if isinstance(replicas, int) and replicas > 1:
+            if isinstance(replicas, int) and replicas > 1 and not self._is_distributed:
                 return getattr(part, "rank", None), replicas
         return None
 
@@ -50,13 +49,13 @@ class EpochSampler:
 
         `cycle` counts the passes that a short loader makes in one epoch, beside a longer one.
         """
-        sampler, kind = self._sampler, type(self._sampler)
+        sampler = self._sampler
+        kind = type(self._sampler)
         seed = derive_seed(self._seed, "order", epoch, *([cycle] if cycle else []))
-        if kind is SequentialSampler or (kind is DistributedSampler and not sampler.shuffle):
+        if kind is SequentialSampler or (self._is_distributed and not sampler.shuffle):
             return range(self.size)
-        if kind is DistributedSampler or (
-            kind is RandomSampler and not sampler.replacement and self.size == len(sampler.data_source)
-        ):
+        permutes = kind is RandomSampler and not sampler.replacement and self.size == len(sampler.data_source)
+        if permutes or self._is_distributed:
             # NumPy promises never to change this generator's stream, so an upgrade keeps the order.
             return np.random.RandomState(seed).permutation(self.size)
         if self._latest[0] != (epoch, cycle):
@@ -84,7 +83,10 @@ class RankSampler:
     """One rank's part of an epoch's order. Unlike a DistributedSampler, it repeats no sample."""
 
     def __init__(self, order: EpochSampler, rank: int, num_replicas: int) -> None:
-        self.order, self.rank, self.num_replicas, self._epoch = order, rank, num_replicas, 0
+        self.order = order
+        self.rank = rank
+        self.num_replicas = num_replicas
+        self._epoch = 0
 
     def set_epoch(self, epoch: int) -> None:
         self._epoch = epoch

@@ -13,7 +13,8 @@ from lightning_byoc.runtime.seeds import seeded
 from lightning_byoc.sagemaker.job import SOURCE_CHANNEL, Job
 from lightning_byoc.sagemaker.settings import Settings
 
-_COMPARED_SAMPLES, _DEPTH = 16, 6
+_COMPARED_SAMPLES = 16
+_DEPTH = 6
 
 
 def is_sharded(dataset: Any, size: int, job: Job, settings: Settings, ranks: DistContext) -> bool:

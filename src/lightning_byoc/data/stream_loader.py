@@ -46,7 +46,8 @@ class StreamLoader(Loader):
         self, original: Any, ranks: DistContext, training: bool, steps: int | None, seed: int
     ) -> None:
         super().__init__(original, ranks, training)
-        self._length, self._seed = steps, seed
+        self._length = steps
+        self._seed = seed
         self.restores_itself = is_stateful(original)
         # Only the collate function knows how many samples a batch holds: its first dimension may be time.
         self._is_counted = type(original) is DataLoader and original.batch_size is not None
@@ -82,9 +83,11 @@ class StreamLoader(Loader):
         elif self.training:
             reset_litdata(self.original)
         taken = bookmark.batches if bookmark else 0
-        batches, filler = self._seeded_batches(epoch, taken), None
+        batches = self._seeded_batches(epoch, taken)
+        filler = None
         for batch, _ in itertools.islice(batches, bookmark.replayed if bookmark else position):
-            filler, taken = filler if batch is None else batch, taken + 1
+            filler = filler if batch is None else batch
+            taken = taken + 1
         return batches, filler, taken, bookmark
 
     def _steps(self, epoch: int, position: int) -> Iterator[tuple[Any, BatchWeight]]:
@@ -107,10 +110,8 @@ class StreamLoader(Loader):
                 raise JobError("the data gave this rank no batch at all.")
             filler = filler if batch is None else batch
             # Without a true count, the ranks weigh the same, as they do under plain DDP.
-            yield (
-                batch,
-                BatchWeight(samples, int(total), None if self._is_counted else bool(samples) / active),
-            )
+            share = None if self._is_counted else bool(samples) / active
+            yield batch, BatchWeight(samples, int(total), share)
 
     def _state(self) -> Any:
         return copy.deepcopy(self.original.state_dict())

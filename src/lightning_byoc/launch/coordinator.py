@@ -8,7 +8,7 @@ from typing import Literal
 from lightning_byoc.report.record import HostUsage
 from lightning_byoc.sagemaker.failure import Failure
 
-Outcome = Literal["finished", "stopped", "failed"]
+JobOutcome = Literal["finished", "stopped", "failed"]
 
 # How long a broken collective waits for the report of whatever broke it.
 SECONDARY_SECONDS = 3
@@ -25,7 +25,7 @@ class HostStatus:
     is_helper: bool = False
     stopping: bool = False
     stalled: bool = False
-    outcome: Outcome | None = None
+    outcome: JobOutcome | None = None
     failure: Failure | None = None
     # How often this host has ended its workers for a restart.
     restarts: int = 0
@@ -41,7 +41,7 @@ class JobState:
     restarting: Failure | None = None
     stopping: bool = False
     stalled: bool = False
-    outcome: Outcome | None = None
+    outcome: JobOutcome | None = None
     failure: Failure | None = None
     # Every host's, once there is an outcome.
     usage: tuple[HostUsage, ...] = ()

@@ -24,7 +24,7 @@ from lightning_byoc.sagemaker.log_lines import harmless, say
 from lightning_byoc.sagemaker.model_folder import open_model, read_model_config
 from lightning_byoc.sagemaker.scoring import MODEL_CHANNEL, SCORING_TASKS, predictions_file
 from lightning_byoc.sagemaker.settings import Settings
-from lightning_byoc.worker import Work, Worker
+from lightning_byoc.worker import Outcome, Work, Worker
 
 # A recipe may read these as it is imported, which first happens before the GPUs are counted.
 _ONE_PROCESS = {
@@ -111,8 +111,9 @@ def _enter_code(job: Job, settings: Settings, scratch: Path, cleanup: ExitStack)
     if is_scripts:
         job = working_folder.with_working_folder(job, scratch)
     enter_source(job, scratch, may_replace_lightning=False)
-    for link in working_folder.link_channels(job) if is_scripts else ():
-        cleanup.callback(link.unlink, missing_ok=True)
+    if is_scripts:
+        for link in working_folder.link_channels(job):
+            cleanup.callback(link.unlink, missing_ok=True)
     return job
 
 
@@ -201,7 +202,7 @@ def _checked_settings(job: Job) -> Settings:
     return recipe.settings
 
 
-def _run_command(gpus: int, worker: Worker) -> bool:
+def _run_command(gpus: int, worker: Worker) -> Outcome:
     from lightning_byoc.frontends.script.run import run_command
 
     # A script that was written for SageMaker reads its folders from these.
@@ -209,13 +210,13 @@ def _run_command(gpus: int, worker: Worker) -> bool:
     return run_command(worker)
 
 
-def _evaluate(worker: Worker) -> bool:
+def _evaluate(worker: Worker) -> Outcome:
     from lightning_byoc.frontends.scoring.evaluate import evaluate
 
     return evaluate(worker)
 
 
-def _predict(worker: Worker) -> bool:
+def _predict(worker: Worker) -> Outcome:
     from lightning_byoc.frontends.scoring.predict import predict
 
     return predict(worker)

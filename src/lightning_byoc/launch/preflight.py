@@ -70,8 +70,8 @@ def helper_work(job: Job) -> Work:
 
 def check_shards(job: Job) -> None:
     """SageMaker deals a sharded channel's files to every host, whether or not that host trains."""
-    for name, channel in () if job.cluster.trains else job.channels.items():
-        if channel.sharded and not channel.is_empty:
+    for name, channel in job.channels.items():
+        if not job.cluster.trains and channel.sharded and not channel.is_empty:
             raise JobError(
                 f"channel '{name}' is ShardedByS3Key, so some of its files came to this host, which does not "
                 "train. Make it FullyReplicated, or set its InstanceGroupNames to the groups that train."

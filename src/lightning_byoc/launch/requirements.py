@@ -36,7 +36,8 @@ def install_requirements(environment: Path, may_replace_lightning: bool) -> Path
     wanted = _without_pins(Path("requirements.txt").absolute(), environment, kept)
     _pip(environment, "--constraint", str(pins), "--requirement", str(wanted))
     # PyPI's torchaudio needs another CUDA than this torch has, and would fail only once it was imported.
-    for audio in metadata.distributions(name="torchaudio", path=[str(packages)]) if variant else ():
+    audio = next(iter(metadata.distributions(name="torchaudio", path=[str(packages)])), None)
+    if audio and variant:
         matching = f"torchaudio=={audio.version.partition('+')[0]}+{variant}"
         _pip(environment, "--no-deps", "--index-url", f"{_TORCH_INDEX}/{variant}", matching)
     set_variable("PATH", f"{environment / 'bin'}{os.pathsep}{os.environ.get('PATH', '')}")

@@ -20,7 +20,7 @@ from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.sagemaker.groups import facts_of
 from lightning_byoc.sagemaker.job import Job, failure_file
 from lightning_byoc.sagemaker.values import canonical, unquote
-from lightning_byoc.worker import Worker
+from lightning_byoc.worker import Outcome, Worker
 
 # The launcher acts on these, and the script never sees them.
 LAUNCH_KEYS = ("processes-per-host", "join-timeout", "peer-timeout")
@@ -53,7 +53,7 @@ def own_values(job: Job) -> dict[str, Any]:
     return {name: _decoded(text) for name, text in given.items() if canonical(name) not in LAUNCH_KEYS}
 
 
-def run_script(script: Path, gpus: int, worker: Worker) -> bool:
+def run_script(script: Path, gpus: int, worker: Worker) -> Outcome:
     job, heartbeat = worker.job, worker.heartbeat
     values = own_values(job)
     arguments = [word for name in sorted(values) for word in _argument(name, values[name])]
@@ -76,10 +76,10 @@ def run_script(script: Path, gpus: int, worker: Worker) -> bool:
     if process.poll() is None:
         process.send_signal(signal.SIGTERM)
         process.wait()
-        return False
+        return Outcome.STOPPED
     copying.join(timeout=1)
     if not process.returncode:
-        return True
+        return Outcome.FINISHED
     said = [line.decode(errors="replace").strip() for line in last_lines if line.strip()]
     with suppress(OSError):
         said.append(failure_file(job.root).read_text(errors="replace"))

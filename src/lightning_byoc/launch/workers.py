@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from lightning_byoc.launch.coordinator import JobState, Outcome, blame_order
+from lightning_byoc.launch.coordinator import JobOutcome, JobState, blame_order
 from lightning_byoc.launch.environment import own_cores
 from lightning_byoc.launch.plan import Plan
 from lightning_byoc.launch.worker_process import Returned, WorkerProcess
@@ -15,7 +15,7 @@ from lightning_byoc.runtime.heartbeat import STOP_SECONDS, Heartbeat
 from lightning_byoc.runtime.stopwatch import Part
 from lightning_byoc.sagemaker.failure import Failure
 from lightning_byoc.sagemaker.log_lines import restart_line, say
-from lightning_byoc.worker import Work, Worker
+from lightning_byoc.worker import Outcome, Work, Worker
 
 # Workers that have not trained yet have nothing to save, so a long download is cut short.
 _STOP_SETUP_SECONDS = 15
@@ -38,7 +38,7 @@ class Workers:
         self._starts.append((work, rank, local_rank))
         self._processes.append(self._fork(work, rank, local_rank))
 
-    def poll(self, state: JobState) -> tuple[Outcome | None, Failure | None]:
+    def poll(self, state: JobState) -> tuple[JobOutcome | None, Failure | None]:
         """Follow the job's state, and say how the workers ended or why they cannot go on."""
         # A helper goes on working while the training hosts stop, and waits when they are stuck.
         if state.stopping and not self._plan.is_helper:
@@ -52,7 +52,7 @@ class Workers:
             self._processes = [self._fork(*start) for start in self._starts]
         results = [process.result() for process in self._processes]
         if all(isinstance(result, Returned) for result in results):
-            return self._finish(stopped=Returned(False) in results), None
+            return self._finish(stopped=Returned(Outcome.STOPPED) in results), None
         if state.stopping and not self._plan.needs_graceful_stop:
             return "stopped", None
         if self.heartbeat.stopping_seconds > _STOP_SETUP_SECONDS and not self.heartbeat.training_began:
@@ -94,7 +94,7 @@ class Workers:
         if self._plan.reset:
             self._plan.reset()
 
-    def _finish(self, stopped: bool) -> Outcome | None:
+    def _finish(self, stopped: bool) -> JobOutcome | None:
         self.heartbeat.begin_setup(everywhere=True)
         exited = [process.has_exited() for process in self._processes]
         if not all(exited):
@@ -123,7 +123,7 @@ class Workers:
         return replace(failure, step=self.heartbeat.steps[local_rank])
 
 
-def _run(work: Work, worker: Worker, local_rank: int, cores: list[int]) -> bool:
+def _run(work: Work, worker: Worker, local_rank: int, cores: list[int]) -> Outcome:
     if cores:
         with suppress(OSError):  # a sandbox may refuse
             os.sched_setaffinity(0, cores)

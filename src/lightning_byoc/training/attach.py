@@ -33,11 +33,10 @@ def attach(
     _check(trainer, ranks)
     loaders = JobLoaders(trainer, worker.job, settings, ranks)
     metrics = MetricAggregator(trainer, ranks, loaders, settings.monitor)
-    strategy_class = (
-        strategy_extension(worker.job, settings).strategy_class(settings, ranks.world) or SampleWeightedDDP
-    )
-    strategy: Any = strategy_class(settings, ranks, loaders, metrics, ddp_options(trainer.strategy))
-    run = Run(trainer, worker, ranks, strategy, loaders, metrics, fingerprint or Fingerprint())
+    extension = strategy_extension(worker.job, settings)
+    strategy_class = extension.strategy_class(settings, ranks.world) or SampleWeightedDDP
+    strategy: Any = strategy_class(settings, metrics, ddp_options(trainer.strategy))
+    run = Run(worker, strategy, metrics, fingerprint or Fingerprint())
 
     replace_strategy(trainer, strategy)
     install_loops(trainer, run)

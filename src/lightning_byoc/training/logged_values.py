@@ -30,7 +30,8 @@ class LogOptions(NamedTuple):
 class LoggedValues:
     def __init__(self, training: bool, weight: Callable[[], int]) -> None:
         """`weight` gives the number of samples that a value logged now was computed from."""
-        self._training, self._weight = training, weight
+        self._training = training
+        self._weight = weight
         self.options: dict[str, LogOptions] = {}
         # Whether a step runs in several parts, each of which logs its own value.
         self.adds_up_steps = False
@@ -38,7 +39,8 @@ class LoggedValues:
 
     def clear(self) -> None:
         # This rank's totals for the epoch and for the current step.
-        self.epoch, self.step = RunningMetrics(), RunningMetrics()
+        self.epoch = RunningMetrics()
+        self.step = RunningMetrics()
         # For each logged torchmetrics object, where in the model it lives.
         self.objects: dict[str, str] = {}
         self.samples = 0
@@ -71,7 +73,8 @@ class LoggedValues:
     def view(self, on_step: bool) -> dict[str, dict[str, Any]]:
         """This holds no collective, because Lightning may ask for it on one rank alone."""
         view: dict[str, dict[str, Any]] = {"callback": {}, "log": {}, "pbar": {}}
-        for name, value in self.step_values.items() if on_step else self._epoch_tensors().items():
+        values = self.step_values if on_step else self._epoch_tensors()
+        for name, value in values.items():
             options = self.options[name]
             shown = options.shown_name(name, on_step)
             if self._training or not on_step:

@@ -30,8 +30,12 @@ _SMALLEST_SCALE = 2**-20
 
 class MetricAggregator:
     def __init__(self, trainer: Trainer, ranks: DistContext, loaders: JobLoaders, monitor: str) -> None:
-        self._trainer, self._ranks, self._loaders, self._monitor = trainer, ranks, loaders, monitor
-        self.training, self.evaluation = LoggedValues(True, self._weight), LoggedValues(False, self._weight)
+        self.trainer = trainer
+        self.ranks = ranks
+        self.loaders = loaders
+        self._monitor = monitor
+        self.training = LoggedValues(True, self._weight)
+        self.evaluation = LoggedValues(False, self._weight)
         # What a logged value counts for. With None, it counts for the samples of the current batch.
         self._fixed_weight: int | None = 1
         # The epoch's results as the job reports them, which include values that were logged on steps only.
@@ -43,13 +47,13 @@ class MetricAggregator:
 
     @property
     def _current(self) -> LoggedValues:
-        return self.training if self._trainer.training else self.evaluation
+        return self.training if self.trainer.training else self.evaluation
 
     def _weight(self) -> int:
-        return self._loaders.weight.samples if self._fixed_weight is None else self._fixed_weight
+        return self.loaders.weight.samples if self._fixed_weight is None else self._fixed_weight
 
     def _torchmetrics(self) -> dict[str, Metric]:
-        modules = self._trainer.lightning_module.named_modules()
+        modules = self.trainer.lightning_module.named_modules()
         return {path: module for path, module in modules if isinstance(module, Metric)}
 
     # Steps
@@ -65,7 +69,8 @@ class MetricAggregator:
     @contextmanager
     def weighing(self, samples: int) -> Iterator[None]:
         """What is logged within this counts for so many samples."""
-        usual, self._fixed_weight = self._fixed_weight, samples
+        usual = self._fixed_weight
+        self._fixed_weight = samples
         try:
             with self.ignoring_filler():
                 yield
@@ -75,23 +80,24 @@ class MetricAggregator:
     @contextmanager
     def ignoring_filler(self) -> Iterator[None]:
         """torchmetrics objects forget what they are given within this, if the batch has no weight."""
-        may_be_filler = self._loaders.model_fetches or not self._weight()
-        metrics = list(self._torchmetrics().values()) if may_be_filler else []
-        states = [
-            {name: it.clone() if isinstance(it, Tensor) else list(it) for name, it in m.metric_state.items()}
-            for m in metrics
+        may_be_filler = self.loaders.model_fetches or not self._weight()
+        metrics = self._torchmetrics().values() if may_be_filler else ()
+        before = [
+            (metric, {name: _copy(it) for name, it in metric.metric_state.items()}) for metric in metrics
         ]
         try:
             yield
         finally:
-            for metric, state in zip(metrics, states, strict=True) if not self._weight() else ():
-                vars(metric).update(state)
+            if not self._weight():
+                for metric, state in before:
+                    vars(metric).update(state)
 
     def record_loss(self, output: Any) -> None:
         loss = output.get("loss") if isinstance(output, Mapping) else output
-        if not (isinstance(loss, Tensor) and (samples := self._loaders.weight.samples)):
+        if not (isinstance(loss, Tensor) and (samples := self.loaders.weight.samples)):
             return
-        loss, running = loss.detach(), self.training.epoch.named(_RETURNED_LOSS)
+        loss = loss.detach()
+        running = self.training.epoch.named(_RETURNED_LOSS)
         if self._scaler is None:
             running.add(loss, samples)
         else:  # the scaler skips a step that overflows, and so does the mean
@@ -103,7 +109,7 @@ class MetricAggregator:
 
     @property
     def _scaler(self) -> Any:
-        return getattr(self._trainer.precision_plugin, "scaler", None)
+        return getattr(self.trainer.precision_plugin, "scaler", None)
 
     def running_loss(self) -> float | None:
         """This rank's mean loss in the epoch so far. It fails the job if that is not finite."""
@@ -114,27 +120,27 @@ class MetricAggregator:
         return self._finite("the training loss", running.value()) if running and running.weight else None
 
     def end_batch(self) -> None:
-        self._current.samples += self._loaders.weight.samples
-        if self._syncs_steps and self._trainer.training:
+        self._current.samples += self.loaders.weight.samples
+        if self._syncs_steps and self.trainer.training:
             self._reduce_step()
 
     def before_loggers(self, loggers_are_due: bool) -> None:
         """A scheduler that watched each rank's own loss would let the replicas drift apart."""
-        schedulers = self._trainer.lr_scheduler_configs
+        schedulers = self.trainer.lr_scheduler_configs
         if loggers_are_due or any(it.reduce_on_plateau and it.interval == "step" for it in schedulers):
             self._reduce_step()
 
     def _reduce_step(self) -> None:
-        if self._ranks.world == 1:
+        if self.ranks.world == 1:
             return
         logged = self.training
-        states = self._ranks.gather((logged.step.state(), logged.options))
+        states = self.ranks.gather((logged.step.state(), logged.options))
         for _, options in states:
             logged.options |= options
         self._syncs_steps = any(it.on_step and it.sync_dist for it in logged.options.values())
         for name, value in RunningMetrics.merged([totals for totals, _ in states]).results().items():
             logged.step_values[name] = torch.tensor(value)
-        self._trainer.callback_metrics.update(logged.view(on_step=True)["callback"])
+        self.trainer.callback_metrics.update(logged.view(on_step=True)["callback"])
 
     # Epochs
 
@@ -143,8 +149,8 @@ class MetricAggregator:
         for metric in self._torchmetrics().values():
             has_lists = any(isinstance(state, list) for state in metric.metric_state.values())
             if has_lists and metric.dist_sync_fn is None:
-                self._cleanup.enter_context(exchanging_complete_state(metric, self._ranks.gather))
-        if self._trainer.training:
+                self._cleanup.enter_context(exchanging_complete_state(metric, self.ranks.gather))
+        if self.trainer.training:
             self._reduce_step()
         self._reduce_totals()
         return self._results
@@ -152,17 +158,21 @@ class MetricAggregator:
     def close_epoch(self) -> dict[str, float]:
         """Add what the epoch-end hooks logged, and return all of the epoch's results."""
         self._reduce_totals()
-        results, self._results, self._fixed_weight = self._results, {}, 1
+        results = self._results
+        self._results = {}
+        self._fixed_weight = 1
         self._cleanup.close()
-        if not self._trainer.sanity_checking:
+        if not self.trainer.sanity_checking:
             for name in results.keys() & {"train_loss", "val_loss", "test_loss"}:
                 self._finite(name, results[name])
         return results
 
     def _reduce_totals(self) -> None:
-        logged, everyones = self._current, LoggedValues(False, self._weight)
-        everyones.load_state_dicts(self._ranks.gather(logged.state_dict()))
-        results, metrics = everyones.epoch.results(), self._torchmetrics()
+        logged = self._current
+        everyones = LoggedValues(False, self._weight)
+        everyones.load_state_dicts(self.ranks.gather(logged.state_dict()))
+        results = everyones.epoch.results()
+        metrics = self._torchmetrics()
         for name, path in everyones.objects.items():
             results[name] = float(metrics[path].compute())
             self._cleanup.callback(metrics[path].reset)
@@ -177,8 +187,9 @@ class MetricAggregator:
         # The job's own monitor means the epoch's value, and so does a train_loss that nobody logged.
         for name in results.keys() & {self._monitor, *({"train_loss"} - logged.options.keys())}:
             published[name] = torch.tensor(results[name], dtype=torch.float64)
-        self._trainer.callback_metrics.update(published)
-        logged.epoch, logged.objects = RunningMetrics(), {}
+        self.trainer.callback_metrics.update(published)
+        logged.epoch = RunningMetrics()
+        logged.objects = {}
         # What an epoch-end hook logs was computed from all of this rank's samples.
         self._fixed_weight = logged.samples
 
@@ -194,7 +205,7 @@ class MetricAggregator:
 
     def _finite(self, name: str, value: float) -> float:
         if not math.isfinite(value):
-            step = self._trainer.global_step
+            step = self.trainer.global_step
             raise JobError(f"{name} is {value}, no longer finite, after {step} steps. {NON_FINITE_ADVICE}")
         return value
 
@@ -209,3 +220,7 @@ class MetricAggregator:
         for path, metric in self._torchmetrics().items():
             own = [state["torchmetrics"][path] for state in states if path in state["torchmetrics"]]
             restore_metric(metric, move_data_to_device(own, metric.device))
+
+
+def _copy(state: Any) -> Any:
+    return state.clone() if isinstance(state, Tensor) else list(state)

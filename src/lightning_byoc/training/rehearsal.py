@@ -18,7 +18,9 @@ _FAULT_SECONDS = 3
 
 class RehearsalProbe:
     def __init__(self, trainer: Trainer, worker: Worker, rank: int) -> None:
-        self._trainer, self._heartbeat, self._rank = trainer, worker.heartbeat, rank
+        self._trainer = trainer
+        self._heartbeat = worker.heartbeat
+        self._rank = rank
         variables = os.environ if worker.job.cluster.rehearsal else {}
         shows_step = worker.job.cluster.rehearsal and rank == 0
         self._step_file = step_file(worker.job.root).open("r+b", buffering=0) if shows_step else None
@@ -40,7 +42,8 @@ class RehearsalProbe:
             self._step_file.seek(0)
         if not 0 < self._fault_step <= step:
             return False
-        self._fault_step, deadline = 0, time.monotonic() + _FAULT_SECONDS
+        self._fault_step = 0
+        deadline = time.monotonic() + _FAULT_SECONDS
         while not self._heartbeat.stop_requested and time.monotonic() < deadline:
             time.sleep(0.01)
         return True

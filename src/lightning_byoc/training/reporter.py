@@ -7,15 +7,12 @@ from dataclasses import replace
 from itertools import chain
 from typing import Any
 
-from lightning import Trainer
 from lightning.pytorch.callbacks import Timer
 from lightning.pytorch.loggers.logger import DummyLogger, Logger
 
 from lightning_byoc.compat.loops import epoch_is_ending, steps_left
 from lightning_byoc.compat.trainer import callbacks_of
-from lightning_byoc.data.job_loaders import JobLoaders
 from lightning_byoc.runtime import device
-from lightning_byoc.runtime.distributed import DistContext
 from lightning_byoc.runtime.protocols import StateDict
 from lightning_byoc.sagemaker.log_lines import PROGRESS_SECONDS, metric_line, time_left_field
 from lightning_byoc.sagemaker.secret_values import masked_hyperparameters
@@ -25,23 +22,23 @@ from lightning_byoc.training.metrics import MetricAggregator
 from lightning_byoc.worker import Worker
 
 _TABLE_SECONDS = 5
-# An epoch that waits for data this share of its time, and this long in all, gets advice.
-_HIGH_WAIT, _NOTABLE_SECONDS = 0.3, 1
+# An epoch that waits for data more than both of these gets advice.
+_HIGH_WAIT_SHARE = 0.3
+_HIGH_WAIT_SECONDS = 1
 
 
 class BufferedLogger(DummyLogger):
     """Keeps what callbacks such as LearningRateMonitor send straight to the loggers."""
 
-    def __init__(self, metrics: MetricAggregator, folder: str) -> None:
+    def __init__(self, metrics: MetricAggregator) -> None:
         super().__init__()
-        self._folder = folder
         self.latest: Row = {}
         self._metrics = metrics
 
     @property
     def save_dir(self) -> str:
         """Where this is the only logger, Lightning asks it for `trainer.log_dir`."""
-        return self._folder
+        return self._metrics.trainer.default_root_dir
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         logged = {"epoch", *self._metrics.sent_to_loggers()}
@@ -49,52 +46,51 @@ class BufferedLogger(DummyLogger):
 
 
 class MetricsReporter:
-    def __init__(
-        self,
-        trainer: Trainer,
-        worker: Worker,
-        ranks: DistContext,
-        loaders: JobLoaders,
-        metrics: MetricAggregator,
-    ) -> None:
+    def __init__(self, worker: Worker, metrics: MetricAggregator) -> None:
         self.rows: list[Row] = []
         # The rows of every Trainer of the job.
         self.tables = [self.rows]
-        self._trainer, self._ranks, self._loaders, self._metrics = trainer, ranks, loaders, metrics
-        self._job, self._given = worker.job, masked_hyperparameters(worker.settings.given)
-        self._buffered = BufferedLogger(metrics, trainer.default_root_dir)
+        self._trainer = metrics.trainer
+        self._ranks = metrics.ranks
+        self._metrics = metrics
+        self._job = worker.job
+        self._given = masked_hyperparameters(worker.settings.given)
+        self._buffered = BufferedLogger(metrics)
         self._trackers: list[Logger] = []
         self._had_events = (self._job.output_data_dir / "tensorboard").exists()
         self._advised = False
         self._validated: Row = {}
-        self._samples, self._seconds = 0, 0.0
+        self._samples = 0
+        self._seconds = 0.0
         self._began: tuple[float, int] | None = None
         self._written_at = -math.inf
         self._clock = self._printed_at = time.monotonic()
 
     def open_trackers(self, earlier: StateDict | None) -> None:
         """`earlier` is this reporter's state in the checkpoint that the job resumes from."""
-        if not any(logger is self._buffered for logger in self._trainer.loggers):
-            run, own = (earlier or {}).get("mlflow_run"), self._trainer.loggers
-            # A script that has no logger has asked for none.
-            has_logger = bool(own or self._job.command)
-            job = replace(self._job, mlflow_uri=None) if tracking.has_mlflow(own) else self._job
-            self._trackers = tracking.open_trackers(job, self._given, run, has_logger)
-            # A spot restart gets an empty output folder, so the curves are drawn again up to here.
-            if earlier and not (has_logger or run or self._job.tensorboard_dir or self._had_events):
-                for row in earlier["rows"]:
-                    self._trackers[0].log_metrics(
-                        {k: v for k, v in row.items() if k != "step"}, int(row["step"])
-                    )
-            self._trainer.loggers = [*self._trainer.loggers, *self._trackers, self._buffered]
+        loggers = self._trainer.loggers
+        if any(logger is self._buffered for logger in loggers):
+            return
+        mlflow_run = earlier["mlflow_run"] if earlier else None
+        # A script that has no logger has asked for none.
+        has_logger = bool(loggers or self._job.command)
+        job = replace(self._job, mlflow_uri=None) if tracking.has_mlflow(loggers) else self._job
+        self._trackers = tracking.open_trackers(job, self._given, mlflow_run, has_logger)
+        # A spot restart gets an empty output folder, so the curves are drawn again up to here.
+        if earlier and not (has_logger or mlflow_run or self._job.tensorboard_dir or self._had_events):
+            for row in earlier["rows"]:
+                values = {name: value for name, value in row.items() if name != "step"}
+                self._trackers[0].log_metrics(values, int(row["step"]))
+        self._trainer.loggers = [*loggers, *self._trackers, self._buffered]
 
     def restart_clock(self) -> None:
         self._clock = time.monotonic()
 
     def count_batch(self) -> None:
-        now, step = time.monotonic(), self._trainer.global_step
-        self._samples += self._loaders.weight.total
-        self._ranks.stopwatch.count_samples(self._loaders.weight.samples)
+        now = time.monotonic()
+        step = self._trainer.global_step
+        self._samples += self._metrics.loaders.weight.total
+        self._ranks.stopwatch.count_samples(self._metrics.loaders.weight.samples)
         self._began = self._began or (now, step)
         self._seconds += now - self._clock
         self._clock = now
@@ -108,7 +104,8 @@ class MetricsReporter:
     def _seconds_left(self, now: float) -> float:
         """At the pace since this attempt's first step, which includes validation and checkpoints."""
         assert self._began
-        trainer, (then, first_step) = self._trainer, self._began
+        trainer = self._trainer
+        then, first_step = self._began
         done = trainer.global_step - first_step
         timers = [it.time_remaining() for it in callbacks_of(trainer) if isinstance(it, Timer)]
         by_steps = steps_left(trainer) * (now - then) / done if done else math.inf
@@ -125,7 +122,9 @@ class MetricsReporter:
             objective = {name: results[name] for name in ["train_loss"] if name in results}
             row = where | objective | self._validated | self._buffered.latest | results | where
             self._add(row, self._speed())
-            self._validated, self._samples, self._seconds = {}, 0, 0.0
+            self._validated = {}
+            self._samples = 0
+            self._seconds = 0.0
         elif trainer.state.fn == "fit" and epoch_is_ending(trainer):
             self._validated = results
         else:
@@ -133,10 +132,8 @@ class MetricsReporter:
 
     def repeat_last_epoch(self) -> None:
         """A tuner scores the log of a job's last attempt."""
-        self._ranks.print(
-            f"Training had already finished. Its last epoch was:\n{metric_line(self.rows[-1])}",
-            is_trusted=True,
-        )
+        line = metric_line(self.rows[-1])
+        self._ranks.print(f"Training had already finished. Its last epoch was:\n{line}", is_trusted=True)
 
     def write_table(self) -> None:
         if self._ranks.rank == 0 and (rows := [*chain(*self.tables)]):
@@ -156,21 +153,22 @@ class MetricsReporter:
         return {"rows": self.rows, "notes": self._buffered.latest, "mlflow_run": run}
 
     def load_state_dict(self, state: StateDict) -> None:
-        self.rows[:], self._buffered.latest = state["rows"], state["notes"]
+        self.rows[:] = state["rows"]
+        self._buffered.latest = state["notes"]
 
     def _speed(self) -> Row:
         # All ranks wait for the one that waits longest.
-        waited, seconds = self._ranks.all_reduce_max(self._loaders.take_waited_seconds(), self._seconds)
+        waited, seconds = self._ranks.all_reduce_max(
+            self._metrics.loaders.take_waited_seconds(), self._seconds
+        )
         if not seconds:
             return {}
         share = min(1, waited / seconds)
-        if share > _HIGH_WAIT and waited > _NOTABLE_SECONDS and not self._advised:
+        if share > _HIGH_WAIT_SHARE and waited > _HIGH_WAIT_SECONDS and not self._advised:
             self._advised = True
-            remedy = (
-                "Add data hosts, or give them more cores."
-                if self._ranks.cluster.data_hosts
-                else "Give the DataLoader more workers or, if the cores are busy, add a data-group."
-            )
+            remedy = "Give the DataLoader more workers or, if the cores are busy, add a data-group."
+            if self._ranks.cluster.data_hosts:
+                remedy = "Add data hosts, or give them more cores."
             self._ranks.print(f"Training waited for data {share:.0%} of the time. {remedy}")
         speed = self._samples / seconds
         return {

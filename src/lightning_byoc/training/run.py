@@ -1,6 +1,6 @@
 """The callback that drives a job. Each hook calls the container's parts in the order they need."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
@@ -17,42 +17,39 @@ from lightning_byoc.checkpoints.training_state import TrainingState
 from lightning_byoc.compat.checkpoints import repair_spike_detection
 from lightning_byoc.compat.patching import patch_method
 from lightning_byoc.compat.trainer import callbacks_of, is_tuning, set_callbacks
-from lightning_byoc.data.job_loaders import JobLoaders
-from lightning_byoc.runtime.distributed import DistContext
 from lightning_byoc.runtime.protocols import JobStrategy
 from lightning_byoc.runtime.stopwatch import Part
 from lightning_byoc.sagemaker.log_lines import recovered_line
+from lightning_byoc.training.epoch_end import EpochEndCallback
 from lightning_byoc.training.metrics import MetricAggregator
 from lightning_byoc.training.rehearsal import RehearsalProbe
 from lightning_byoc.training.reporter import MetricsReporter
-from lightning_byoc.worker import Worker
+from lightning_byoc.worker import Outcome, Worker
 
 
 class Run(Callback):
     def __init__(
-        self,
-        trainer: Trainer,
-        worker: Worker,
-        ranks: DistContext,
-        strategy: JobStrategy,
-        loaders: JobLoaders,
-        metrics: MetricAggregator,
-        fingerprint: Fingerprint,
+        self, worker: Worker, strategy: JobStrategy, metrics: MetricAggregator, fingerprint: Fingerprint
     ) -> None:
-        self.trainer, self.worker, self.ranks, self.strategy = trainer, worker, ranks, strategy
+        self.worker = worker
+        self.strategy = strategy
+        self._metrics = metrics
+        self.trainer = trainer = metrics.trainer
+        self.ranks = ranks = metrics.ranks
+        self.loaders = metrics.loaders
         self.stopped = False
-        self.loaders, self._metrics = loaders, metrics
-        self.reporter = MetricsReporter(trainer, worker, ranks, loaders, metrics)
+        self.reporter = MetricsReporter(worker, metrics)
         self.best = BestWeights(trainer, worker.settings, ranks, strategy)
         self.state = TrainingState(
-            trainer, ranks, strategy, loaders, metrics, self.reporter, self.best, fingerprint
+            trainer, ranks, strategy, self.loaders, metrics, self.reporter, self.best, fingerprint
         )
         self.checkpoints = CheckpointManager(self.state, worker.job, worker.settings, worker.heartbeat)
         self.probe = RehearsalProbe(trainer, worker, ranks.rank)
         # The steps of a script's earlier fits.
         self.steps_before = 0
         self.resume: Resume | None = None
-        self._patches, self._last = ExitStack(), _Last()
+        self._patches = ExitStack()
+        self._epoch_end = EpochEndCallback()
         self._first_load = ExitStack()
 
     @contextmanager
@@ -78,16 +75,20 @@ class Run(Callback):
             self.best.begin_fit()
 
     def _go_first(self) -> None:
-        """Then the other callbacks find the metrics reduced, and cannot yet have changed the weights."""
-        others = [it for it in callbacks_of(self.trainer) if not isinstance(it, Run | _Last)]
+        """Run before the other callbacks: they need the reduced metrics, and they may change the weights."""
+        others = [it for it in callbacks_of(self.trainer) if not isinstance(it, Run | EpochEndCallback)]
         if self.resume:  # the rate that a finder chose is in the checkpoint
             others = [it for it in others if type(it) is not LearningRateFinder]
-        set_callbacks(self.trainer, [self, *others, self._last])
+        set_callbacks(self.trainer, [self, *others, self._epoch_end])
 
     @property
     def _is_active(self) -> bool:
         """A learning rate finder runs the training loop with its own callback alone."""
         return callbacks_of(self.trainer)[0] is self
+
+    @property
+    def outcome(self) -> Outcome:
+        return Outcome.STOPPED if self.stopped else Outcome.FINISHED
 
     def finish(self) -> None:
         """Write the metrics, and wait for the last checkpoint's upload. Every rank must call this."""
@@ -154,7 +155,8 @@ class Run(Callback):
             heartbeat.first_step.value = self._job_step
             if self.worker.failed_at is not None:
                 self.ranks.print(recovered_line(self._job_step, self.worker.failed_at))
-        heartbeat.has_trained, heartbeat.steps[heartbeat.local_rank] = True, self._job_step
+        heartbeat.has_trained = True
+        heartbeat.steps[heartbeat.local_rank] = self._job_step
         if self.loaders.weight.samples:
             self.probe.see_batch(batch)
         self._begin_batch(0)
@@ -239,32 +241,4 @@ class Run(Callback):
             if self.trainer.training or self._is_scoring_weights:
                 self.best.compare(split, results, {"train_loss", *self._metrics.training.options})
 
-        self._last.after_models_hook = report
-
-
-class _Last(Callback):
-    """No callback hook runs between the model's epoch-end hook and early stopping or the loggers.
-
-    So this callback, which runs just before the model, wraps the model's hook for one call.
-    """
-
-    after_models_hook: Callable[[], None]
-
-    def on_train_epoch_end(self, trainer: Trainer, model: LightningModule) -> None:
-        self._wrap(model, "on_train_epoch_end")
-
-    def on_validation_epoch_end(self, trainer: Trainer, model: LightningModule) -> None:
-        self._wrap(model, "on_validation_epoch_end")
-
-    def on_test_epoch_end(self, trainer: Trainer, model: LightningModule) -> None:
-        self._wrap(model, "on_test_epoch_end")
-
-    def _wrap(self, model: LightningModule, hook: str) -> None:
-        models_own, patch = getattr(model, hook), ExitStack()
-
-        def once() -> None:
-            patch.close()
-            models_own()
-            self.after_models_hook()
-
-        patch.enter_context(patch_method(model, hook, once))
+        self._epoch_end.after_models_hook = report

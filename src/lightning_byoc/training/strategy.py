@@ -20,8 +20,7 @@ from lightning_byoc.checkpoints.staging import copy_to_cpu, weights_on_cpu
 from lightning_byoc.compat.patching import patch_method
 from lightning_byoc.compat.pytorch import fix_gradient_buckets, release_ddp, time_buffer_exchange
 from lightning_byoc.compat.trainer import BEFORE_SETUP, callbacks_of
-from lightning_byoc.data.job_loaders import JobLoaders
-from lightning_byoc.runtime.distributed import DistContext, broadcast_buffers
+from lightning_byoc.runtime.distributed import broadcast_buffers
 from lightning_byoc.runtime.inspection import calls_all_gather, step_sets_attributes
 from lightning_byoc.runtime.protocols import StateDict
 from lightning_byoc.runtime.seeds import derive_seed, seed_all
@@ -34,28 +33,22 @@ class SampleWeightedDDP(DDPStrategy):
     splits_model = False
     example_input: Any = None
 
-    def __init__(
-        self,
-        settings: Settings,
-        ranks: DistContext,
-        loaders: JobLoaders,
-        metrics: MetricAggregator,
-        ddp_options: dict[str, Any],
-    ) -> None:
-        options = {
-            "find_unused_parameters": settings.find_unused_parameters,
-            "gradient_as_bucket_view": True,
-            **ddp_options,
-        }
+    def __init__(self, settings: Settings, metrics: MetricAggregator, ddp_options: dict[str, Any]) -> None:
+        options = {"find_unused_parameters": settings.find_unused_parameters, "gradient_as_bucket_view": True}
+        options |= ddp_options
         super().__init__(cluster_environment=TorchElasticEnvironment(), **options)
-        self._settings, self._ranks, self._loaders, self._metrics = settings, ranks, loaders, metrics
+        self._settings = settings
+        self._ranks = metrics.ranks
+        self._loaders = metrics.loaders
+        self._metrics = metrics
         self._finds_unused = options["find_unused_parameters"]
         self._averages_periodically = bool(options.get("model_averaging_period"))
         self._last_output: Any = None
         self._watched: set[Any] = set()
         self._loss_scale = 1.0
-        self._watching, self._gradients_done_at = ExitStack(), 0.0
-        ranks.lockstep = settings.collectives_in_steps and ranks.world > 1
+        self._watching = ExitStack()
+        self._gradients_done_at = 0.0
+        self._ranks.lockstep = settings.collectives_in_steps and self._ranks.world > 1
 
     @property
     def _module(self) -> Any:
@@ -122,8 +115,8 @@ class SampleWeightedDDP(DDPStrategy):
             self._gradients_done_at = time.monotonic()
 
         self._watching.close()
-        for first in [it for it in self._parameters if it.requires_grad][:1]:
-            self._watching.callback(first.register_post_accumulate_grad_hook(note).remove)
+        if trainable := [it for it in self._parameters if it.requires_grad]:
+            self._watching.callback(trainable[0].register_post_accumulate_grad_hook(note).remove)
 
     def teardown(self) -> None:
         self._watching.close()
@@ -239,23 +232,20 @@ class SampleWeightedDDP(DDPStrategy):
 
     def _evaluate(self, step: Any, *args: Any, **kwargs: Any) -> Any:
         # Not through DDP's forward, which starts a collective that a rank with no batch would never join.
-        with (
-            self.precision_plugin.val_step_context(),
-            self._metrics.ignoring_filler(),
-            self._watching_forward(),
-        ):
+        precision = self.precision_plugin.val_step_context()
+        with precision, self._metrics.ignoring_filler(), self._watching_forward():
             return step(*args, **kwargs)
 
     def on_exception(self, exception: BaseException) -> None:
         if "Expected to have finished reduction" in str(exception):
-            exception.args = (
-                "some parameters took no part in the loss. Set find-unused-parameters to true.",
-            )
+            advice = "some parameters took no part in the loss. Set find-unused-parameters to true."
+            exception.args = (advice,)
 
     @contextmanager
     def _watching_forward(self) -> Iterator[None]:
         """Keep what the model is called with in the first step of training, or else of validation."""
-        stage, model = self._module.trainer.state.stage, self._module
+        stage = self._module.trainer.state.stage
+        model = self._module
         if stage in self._watched or self.example_input or self.splits_model or self._settings.compile:
             yield
             return

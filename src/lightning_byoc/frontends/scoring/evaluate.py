@@ -12,10 +12,10 @@ from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.sagemaker.scoring import MODEL_CHANNEL
 from lightning_byoc.training.attach import attach
 from lightning_byoc.training.process import set_up_process
-from lightning_byoc.worker import Worker
+from lightning_byoc.worker import Outcome, Worker
 
 
-def evaluate(worker: Worker) -> bool:
+def evaluate(worker: Worker) -> Outcome:
     ranks = set_up_process(worker)
     ranks.init_process_group(worker)
     recipe = resolve_recipe(worker.job)
@@ -37,4 +37,4 @@ def evaluate(worker: Worker) -> bool:
     if not run.reporter.rows:
         raise JobError("the test gave no metric: there are no test samples, or test_step logs nothing.")
     run.finish()
-    return True
+    return Outcome.FINISHED

@@ -24,16 +24,16 @@ from lightning_byoc.runtime.stopwatch import Part
 from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.sagemaker.scoring import MODEL_CHANNEL, predictions_file, scored_channel
 from lightning_byoc.training.process import set_up_process
-from lightning_byoc.worker import Worker
+from lightning_byoc.worker import Outcome, Worker
 
 
-def predict(worker: Worker) -> bool:
+def predict(worker: Worker) -> Outcome:
     job, heartbeat = worker.job, worker.heartbeat
     name = scored_channel(job, "predict")
     channel = job.channels[name] if name else None
     if channel and channel.is_empty:
         print(f"This host has no files of channel '{name}', so it has nothing to score.", flush=True)
-        return True
+        return Outcome.FINISHED
     ranks = set_up_process(worker)
     sharded = channel and channel.sharded
     rank, world_size = (ranks.local_rank, ranks.per_host) if sharded else (ranks.rank, ranks.world)
@@ -65,7 +65,7 @@ def predict(worker: Worker) -> bool:
     if not (writer.count or rank or sharded):
         raise JobError(f"there is nothing to score: the recipe found no records in channel '{name}'.")
     print(f"Rank {ranks.rank} scored {writer.count} record(s).", flush=True)
-    return True
+    return Outcome.FINISHED
 
 
 class _Writer(Callback):

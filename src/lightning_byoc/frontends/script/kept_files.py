@@ -65,8 +65,8 @@ class KeptFiles:
                 )
         self._needed.append(set(names.values()))
         needed = set().union(*self._needed)
-        for file in self._store.glob("*") if len(self._needed) > KEEP else ():
-            if file.name.partition(".")[0] not in needed:
+        for file in self._store.glob("*"):
+            if len(self._needed) > KEEP and file.name.partition(".")[0] not in needed:
                 file.unlink(missing_ok=True)
         return {
             "folders": [str(folder) for folder in self._folders()],

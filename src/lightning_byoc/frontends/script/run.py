@@ -20,11 +20,10 @@ from lightning_byoc.sagemaker.command import Command
 from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.sagemaker.job import Job
 from lightning_byoc.training.process import set_up_process
-from lightning_byoc.worker import Worker
+from lightning_byoc.worker import Outcome, Worker
 
 
-def run_command(worker: Worker) -> bool:
-    """Return whether the job finished, rather than being stopped."""
+def run_command(worker: Worker) -> Outcome:
     job, command = worker.job, worker.job.command
     assert command
     source = _source_files(job)
@@ -54,7 +53,7 @@ def run_command(worker: Worker) -> bool:
         trainers.export.write(source, stopped)
     elif not stopped:
         raise JobError(NEVER_FITS)
-    return not stopped
+    return Outcome.STOPPED if stopped else Outcome.FINISHED
 
 
 def _run_as_main(command: Command, job: Job) -> None:
