@@ -22,7 +22,14 @@ from lightning_byoc.checkpoints.shards import write_shard
 from lightning_byoc.checkpoints.staging import StagingBuffer
 from lightning_byoc.runtime.distributed import DistContext
 from lightning_byoc.sagemaker.failure import JobError
-from lightning_byoc.sagemaker.sync import IGNORED, UPLOADED, UPLOADING, marker, remove_with_markers
+from lightning_byoc.sagemaker.sync import (
+    IGNORED,
+    UPLOADED,
+    UPLOADING,
+    marker,
+    remove_with_markers,
+    until_complete,
+)
 
 KEEP = 3
 # Training waits for a smaller checkpoint, which takes milliseconds. A larger one is written behind it.
@@ -113,16 +120,12 @@ class CheckpointWriter:
 
     def _write_file(self, name: str, save: Callable[[BinaryIO], None]) -> None:
         file = self._path / name
-        unfinished = marker(file, IGNORED)
         try:
-            with unfinished.open("wb") as stream:
+            with until_complete(file) as unfinished, unfinished.open("wb") as stream:
                 save(stream)
                 stream.flush()
                 os.fsync(stream.fileno())
-            unfinished.replace(file)
         except (OSError, RuntimeError) as error:
-            if unfinished.exists():
-                unfinished.unlink()
             # torch reports a failed write with an error of its own.
             cause = error if isinstance(error, OSError) else error.__context__ or error
             raise JobError(f"cannot write a checkpoint to {self._path}: {cause}") from error

@@ -8,16 +8,14 @@ import shutil
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from lightning_byoc.client.simulated_host import SimulatedHost
-from lightning_byoc.sagemaker.archives import files_under
-from lightning_byoc.sagemaker.sync import IGNORED, UPLOADED, UPLOADING, marker
+from lightning_byoc.sagemaker.archives import Version, files_under, version_of
+from lightning_byoc.sagemaker.sync import IGNORED, UPLOADED, UPLOADING, marker, until_complete
 
 _SYNC_SECONDS = 0.1
-# A file's size and time of change.
-Version = tuple[int, int]
 
 
 class CheckpointStore:
@@ -95,20 +93,12 @@ class CheckpointStore:
 
 
 def _versions(folder: Path) -> dict[str, Version]:
-    versions = {}
-    for key, file in files_under(folder).items():
-        if not key.endswith((IGNORED, UPLOADING, UPLOADED)):
-            with suppress(FileNotFoundError):
-                status = file.stat()
-                versions[key] = (status.st_size, status.st_mtime_ns)
-    return versions
+    synced = files_under(folder, lambda path: not path.name.endswith((IGNORED, UPLOADING, UPLOADED)))
+    return {key: version for key, file in synced.items() if (version := version_of(file))}
 
 
 def _copy(source: Path, destination: Path) -> None:
     """As in S3, the copy appears only once it is complete."""
     destination.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        shutil.copyfile(source, marker(destination, IGNORED))
-        marker(destination, IGNORED).replace(destination)
-    finally:
-        marker(destination, IGNORED).unlink(missing_ok=True)
+    with until_complete(destination) as unfinished:
+        shutil.copyfile(source, unfinished)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
-from lightning_byoc.sagemaker.archives import files_under
+from lightning_byoc.sagemaker.archives import files_under, version_of
 from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.sagemaker.private_files import is_secret
 
@@ -47,7 +47,7 @@ def source_files(folder: Path, not_source: Collection[Path]) -> dict[str, Path]:
         if reason := reason_against(path):
             left_out.setdefault(reason, []).append(path.relative_to(folder).as_posix())
             return False
-        size += path.stat().st_size if path.is_file() else 0
+        size += version.size if (version := version_of(path)) else 0
         if size > SOURCE_LIMIT_MB * 2**20:
             raise JobError(
                 f"{folder} is sent with the job, and passes {SOURCE_LIMIT_MB} MB at {path}. "

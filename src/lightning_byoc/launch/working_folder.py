@@ -50,7 +50,7 @@ def link_channels(job: Job) -> list[Path]:
 def collect_outputs(job: Job, before: Collection[Path]) -> None:
     """Copy the new files to output/data. SageMaker merges all hosts' files, so later hosts get a folder."""
     files = own_files(job.source_dir, job.root)
-    new = {file: status.st_size for file, status in files.items() if file not in before}
+    new = {file: version.size for file, version in files.items() if file not in before}
     room, left_out = OUTPUT_LIMIT_MB * 2**20, []
     for file in sorted(new, key=new.__getitem__):
         name = file.relative_to(job.source_dir)

@@ -7,7 +7,7 @@ from pathlib import Path
 from threading import Thread
 
 from lightning_byoc.report.record import ATTEMPTS, Attempts, Restart
-from lightning_byoc.sagemaker.sync import IGNORED, marker, remove_with_markers
+from lightning_byoc.sagemaker.sync import remove_with_markers, until_complete
 
 _SAVE_SECONDS, _SAVE_SECONDS_IN_REHEARSAL = 10, 0.25
 
@@ -61,8 +61,9 @@ class History:
         number = int(self._files[-1].stem.partition("-")[2]) + 1 if self._files else 1
         file = folder / f"attempts-{number:09}.json"
         with suppress(OSError):  # a full disk is reported by the checkpoint that meets it
-            marker(file, IGNORED).write_bytes(content)
-            self._files.append(marker(file, IGNORED).replace(file))
+            with until_complete(file) as unfinished:
+                unfinished.write_bytes(content)
+            self._files.append(file)
             self._prune(keep=2)
 
     def _prune(self, keep: int) -> None:

@@ -8,13 +8,30 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.sagemaker.log_lines import say
+from lightning_byoc.sagemaker.sync import until_complete
 
 # An archive may unpack to this size, or to this many times its own.
 _ALWAYS_UNPACKED_GB, _MOST_GROWTH = 2, 100
 _BYTES_PER_FILE = 4096
+
+
+class Version(NamedTuple):
+    """Tells a file from what it was before."""
+
+    size: int
+    changed_at_ns: int
+
+
+def version_of(file: Path) -> Version | None:
+    """None for anything but a file, and for one that has been deleted meanwhile."""
+    with suppress(OSError):
+        if stat.S_ISREG((status := file.stat()).st_mode):
+            return Version(status.st_size, status.st_mtime_ns)
+    return None
 
 
 def files_under(folder: Path, keep: Callable[[Path], bool] = lambda _: True) -> dict[str, Path]:
@@ -30,15 +47,12 @@ def files_under(folder: Path, keep: Callable[[Path], bool] = lambda _: True) -> 
     return dict(sorted(files.items()))
 
 
-def own_files(folder: Path, skipped: Path | None = None) -> dict[Path, os.stat_result]:
+def own_files(folder: Path, skipped: Path | None = None) -> dict[Path, Version]:
     """The files that are really in the folder: no linked folder is entered, and neither is `skipped`."""
-    files = {}
+    files: dict[Path, Version] = {}
     for parent, folders, names in os.walk(folder):
         folders[:] = [name for name in folders if name != "__pycache__" and Path(parent, name) != skipped]
-        for file in (Path(parent, name) for name in names):
-            with suppress(OSError):  # deleted meanwhile
-                if stat.S_ISREG((status := file.stat()).st_mode):
-                    files[file] = status
+        files |= {Path(parent, name): it for name in names if (it := version_of(Path(parent, name)))}
     return files
 
 
@@ -55,16 +69,12 @@ def unless_deleted(file: Path) -> Iterator[None]:
 
 def pack(files: Mapping[str, Path], archive: Path) -> None:
     """An earlier archive is replaced only by a complete one."""
-    unfinished = archive.with_name(f"{archive.name}.partial")
-    try:
-        # Weights barely compress, so a higher level only costs time.
-        with tarfile.open(unfinished, "w:gz", compresslevel=1, dereference=True) as tar:
-            for name, path in files.items():
-                with unless_deleted(path):
-                    tar.add(path, name)
-        unfinished.replace(archive)
-    finally:
-        unfinished.unlink(missing_ok=True)
+    # Weights barely compress, so a higher level only costs time.
+    create = partial(tarfile.open, mode="w:gz", compresslevel=1, dereference=True)
+    with until_complete(archive, ".partial") as unfinished, create(unfinished) as tar:
+        for name, path in files.items():
+            with unless_deleted(path):
+                tar.add(path, name)
 
 
 def unpack(archive: Path, folder: Path) -> None:

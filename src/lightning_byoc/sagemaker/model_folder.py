@@ -6,6 +6,7 @@ from typing import Any
 
 from lightning_byoc.sagemaker.archives import unpack
 from lightning_byoc.sagemaker.failure import JobError
+from lightning_byoc.sagemaker.sync import until_complete
 
 # Format 2 adds the file STATE. A model that has nothing to put there is still written as format 1.
 FORMAT_VERSION = 2
@@ -48,6 +49,5 @@ def read_model_config(folder: Path) -> dict[str, Any]:
 
 
 def write_model_config(folder: Path, config: dict[str, Any]) -> None:
-    partial = folder / f"{_CONFIG}.partial"
-    partial.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
-    partial.replace(folder / _CONFIG)
+    with until_complete(folder / _CONFIG, ".partial") as unfinished:
+        unfinished.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")

@@ -15,6 +15,7 @@ from lightning_byoc.data.moved_folder import with_moved_folder
 from lightning_byoc.runtime.distributed import DistContext
 from lightning_byoc.runtime.protocols import StateDict
 from lightning_byoc.runtime.stopwatch import Part
+from lightning_byoc.sagemaker.archives import version_of
 
 _CHUNK_BYTES = 64 * 2**20
 
@@ -74,8 +75,7 @@ class CheckpointFiles:
 
     def _send(self, path: Path) -> None:
         ranks = self._ranks
-        status = path.stat() if path.is_file() else None
-        version = status and (status.st_size, status.st_mtime_ns)
+        version = version_of(path)
         firsts = ranks.broadcast(version, 0)
         receives = ranks.local_rank == 0 and version != firsts
         if not firsts or not any(ranks.gather(receives)):

@@ -156,7 +156,7 @@ class ScriptExport:
             if file in present and not any(map(is_secret, [Path(name), *Path(name).parents]))
             # Where the script runs in the user's own folder, nobody has chosen what may leave it.
             if file in imported
-            or (self._job.has_source and (file.suffix == ".py" or present[file].st_size <= _SMALL_FILE_BYTES))
+            or (self._job.has_source and (file.suffix == ".py" or present[file].size <= _SMALL_FILE_BYTES))
         }
 
     def _check(self, folder: Path) -> None:

@@ -6,37 +6,27 @@ import shutil
 from collections import deque
 from pathlib import Path
 
-from lightning import Trainer
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 
 from lightning_byoc.checkpoints.writer import KEEP
 from lightning_byoc.frontends.script.checkpoint_files import CheckpointFiles
-from lightning_byoc.runtime.distributed import DistContext
 from lightning_byoc.runtime.protocols import StateDict
-from lightning_byoc.sagemaker.archives import own_files, unless_deleted
-from lightning_byoc.sagemaker.sync import IGNORED, marker
-from lightning_byoc.worker import Worker
+from lightning_byoc.sagemaker.archives import Version, own_files, unless_deleted, version_of
+from lightning_byoc.sagemaker.sync import until_complete
+from lightning_byoc.training.run import Run
 
 # For all files together, except the checkpoints that the Trainer saves.
 KEPT_LIMIT_MB = 100
-# A file's size and time of change.
-Version = tuple[int, int]
 
 
 class KeptFiles:
-    def __init__(
-        self,
-        trainer: Trainer,
-        worker: Worker,
-        ranks: DistContext,
-        checkpoints: CheckpointFiles,
-        subfolder: str,
-    ) -> None:
-        self._trainer, self._ranks, self._checkpoints, self._job = trainer, ranks, checkpoints, worker.job
-        self._store = worker.job.checkpoint_dir / subfolder / "script-files"
-        self._earlier_job = worker.job.channels.get(worker.settings.resume_from or "")
+    def __init__(self, run: Run, checkpoints: CheckpointFiles) -> None:
+        self._trainer, self._ranks, self._job = run.trainer, run.ranks, run.worker.job
+        self._checkpoints = checkpoints
+        self._store = self._job.checkpoint_dir / run.checkpoints.subfolder / "script-files"
+        self._earlier_job = self._job.channels.get(run.worker.settings.resume_from or "")
         self._before: dict[Path, Version] = {}
-        self._stored: dict[Path, tuple[Version, str]] = {}
+        self._stored: dict[Path, tuple[Version | None, str]] = {}
         # What the checkpoints that may still be resumed from need.
         self._needed: deque[set[str]] = deque(maxlen=KEEP + 1)
         self._restored: set[Path] = set()
@@ -55,7 +45,7 @@ class KeptFiles:
         changed = {file: it for file, it in self._versions().items() if it != self._before.get(file)}
         room, names = KEPT_LIMIT_MB * 2**20, {}
         for file in sorted(changed, key=changed.__getitem__):
-            if file in self._checkpoints.saved or (room := room - changed[file][0]) >= 0:
+            if file in self._checkpoints.saved or (room := room - changed[file].size) >= 0:
                 with unless_deleted(file):
                     names[str(file)] = self._keep(file, changed[file])
             elif not self._warned:
@@ -97,7 +87,7 @@ class KeptFiles:
                 shutil.copyfile(available[name], file)
                 self._restored.add(file)
                 if available[name].parent == self._store:
-                    self._stored[file] = (_version(file), name)
+                    self._stored[file] = (version_of(file), name)
             if path in state["checkpoints"]:
                 self._checkpoints.saved[file] = None
         for logger in (it for it in self._trainer.loggers if isinstance(it, CSVLogger)):
@@ -110,8 +100,8 @@ class KeptFiles:
         if self._stored.get(file, (None,))[0] != version:
             self._store.mkdir(parents=True, exist_ok=True)
             stored = self._store / secrets.token_hex(8)
-            shutil.copyfile(file, marker(stored, IGNORED))
-            marker(stored, IGNORED).replace(stored)
+            with until_complete(stored) as unfinished:
+                shutil.copyfile(file, unfinished)
             self._stored[file] = (version, stored.name)
         return self._stored[file][1]
 
@@ -129,13 +119,4 @@ class KeptFiles:
         outermost = [it for it in folders if folders.isdisjoint(it.parents) or it.is_relative_to(root)]
         files = {file: it for folder in outermost for file, it in own_files(folder, self._job.root).items()}
         # What is in the checkpoint folder gets to S3 by itself.
-        return {
-            file: (status.st_size, status.st_mtime_ns)
-            for file, status in files.items()
-            if not file.is_relative_to(self._job.checkpoint_dir)
-        }
-
-
-def _version(file: Path) -> Version:
-    status = file.stat()
-    return status.st_size, status.st_mtime_ns
+        return {file: it for file, it in files.items() if not file.is_relative_to(self._job.checkpoint_dir)}

@@ -29,7 +29,7 @@ from lightning_byoc.runtime.distributed import DistContext, outside_a_job
 from lightning_byoc.runtime.extension import extensions_of
 from lightning_byoc.runtime.seeds import derive_seed, seed_all
 from lightning_byoc.sagemaker.failure import JobError
-from lightning_byoc.sagemaker.sync import IGNORED, marker
+from lightning_byoc.sagemaker.sync import until_complete
 from lightning_byoc.training.attach import attach
 from lightning_byoc.training.metric_files import Row
 from lightning_byoc.training.run import Run
@@ -168,12 +168,12 @@ class ScriptTrainers:
             extension.check_model(run.worker.settings, type(trainer.lightning_module))
         self._fits += 1
         run.checkpoints.subfolder, run.steps_before = fit_subfolder(self._fits), self._steps
-        run.state.files = KeptFiles(trainer, run.worker, run.ranks, files, run.checkpoints.subfolder)
+        run.state.files = KeptFiles(run, files)
         if not run.worker.settings.monitor:
             run.best.weights = None
         if self._ranks.rank == 0 and not runs_file.exists():
             for logger in trainer.loggers:
                 getattr(logger, "experiment", None)  # this starts its run
             if any(runs := [compat.tracker_run(logger) for logger in trainer.loggers]):
-                marker(runs_file, IGNORED).write_text(json.dumps(runs))
-                marker(runs_file, IGNORED).replace(runs_file)
+                with until_complete(runs_file) as unfinished:
+                    unfinished.write_text(json.dumps(runs))
