@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet torch==2.14.1 torchvision==0.29.1
+INSTALLER := $(BIN)/python -m pip install
+INSTALL := $(INSTALLER) --quiet torch==2.14.1 torchvision==0.29.1
 
 .PHONY: demo test test-quick setup lint
 
