@@ -18,7 +18,7 @@ Place = tuple[Any, ...]
 
 def check_finite(weights: Mapping[str, Any], model: nn.Module, step: int) -> None:
     for name, parameter in model.named_parameters():
-        value = weights.get(name)
+        value: Any = weights.get(name)
         value = value.to_local() if isinstance(value, DTensor) else value
         is_here = isinstance(value, torch.Tensor) and value.numel() and not value.is_meta
         if parameter.requires_grad and is_here:

@@ -57,7 +57,7 @@ def report(
         return False
     best = scored[0]
     chosen = {name: literal(str(value)) for name, value in best.params.items()}
-    summary = {"trial": best.number + 1, objective.name: best.value}
+    summary: dict[str, Any] = {"trial": best.number + 1, objective.name: best.value}
     summary |= {"hyperparameters": chosen, "fixed": dict(fixed)}
     (folder / "best.json").write_text(json.dumps(summary, indent=2, default=str) + "\n", encoding="utf-8")
     _plot(study, folder / "trials.png", objective.name)

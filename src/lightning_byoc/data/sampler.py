@@ -19,7 +19,8 @@ class EpochSampler:
         plain = type(batches) is BatchSampler
         self._seed = seed
         self._latest: tuple[Any, list[Any]] = (None, [])
-        self._sampler: Any = batches.sampler if plain else loader.sampler if batches is None else batches
+        sampler: Any = batches.sampler if plain else loader.sampler if batches is None else batches
+        self._sampler = sampler
         # With a custom batch sampler or `batch_size=None`, each entry of the order is a whole batch.
         self.of_batches = not plain
         self.batch_size: int = batches.batch_size if plain else 1
@@ -27,7 +28,7 @@ class EpochSampler:
         self.name = type(self._sampler).__name__
         # A DistributedSampler only means "split this among the ranks", which happens anyway.
         self._is_distributed = type(self._sampler) is DistributedSampler
-        self._counted: Any = self._sampler.dataset if self._is_distributed else self._sampler
+        self._counted: Any = sampler.dataset if self._is_distributed else sampler
         self.has_length = sized_len(self._counted) is not None
 
     @property

@@ -34,8 +34,8 @@ class SampleWeightedDDP(DDPStrategy):
     example_input: Any = None
 
     def __init__(self, settings: Settings, metrics: MetricAggregator, ddp_options: dict[str, Any]) -> None:
-        options = {"find_unused_parameters": settings.find_unused_parameters, "gradient_as_bucket_view": True}
-        options |= ddp_options
+        ours = {"find_unused_parameters": settings.find_unused_parameters, "gradient_as_bucket_view": True}
+        options: dict[str, Any] = ours | ddp_options
         super().__init__(cluster_environment=TorchElasticEnvironment(), **options)
         self._settings = settings
         self._ranks = metrics.ranks

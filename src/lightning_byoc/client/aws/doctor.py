@@ -64,8 +64,8 @@ def main(arguments: Sequence[str]) -> int:
 def _run(name: str, check: Callable[[], str]) -> bool:
     try:
         _show("ok", name, check())
-    except _NotChecked as advice:
-        _show("warn", name, str(advice))
+    except _NotChecked as error:
+        _show("warn", name, str(error))
     except JobError as error:
         _show("FAIL", name, str(error))
         return False

@@ -140,8 +140,9 @@ class Microbatches:
         for value, layers in zip(values[1:], self._stages.modules, strict=True):
             value.requires_grad_(any(p.requires_grad for p in layers.parameters()) or value is not values[1])
         place, stages = self._ranks.model_parallel_rank, self._ranks.model_parallel_size
-        shapes = values[place : place + 2]
-        stage = PipelineStage(_Boundary(self._own), place, stages, self._device, *shapes, group=self._group)
+        boundary = _Boundary(self._own)
+        start, end = values[place : place + 2]
+        stage = PipelineStage(boundary, place, stages, self._device, start, end, group=self._group)
         return self._kind(stage, self._count, lambda *given: self._loss_of(*given), scale_grads=False)
 
     @contextmanager
