@@ -75,7 +75,7 @@ def test_an_installation_that_hangs_has_a_deadline_too(job, tmp_path):
     sooner = "import lightning_byoc.launch.supervisor as it\nit.SETUP_SECONDS = 1\n"
     (source / "train.py").write_text(sooner + (REPOSITORY / "train.py").read_text())
     sdk = {"sagemaker_program": "train.py", "sagemaker_submit_directory": source}
-    made = job(sdk | {"stall-timeout": 1, "join-timeout": 1})
+    made = job(sdk | {"recipe": PROBE, "stall-timeout": 1, "join-timeout": 1})
     assert "installing requirements.txt or importing Lightning has not ended" in made.fail()
     assert "in _logical_lines" in made.log
 

@@ -21,11 +21,11 @@ def edited(old, new):
 
 @pytest.fixture
 def with_entry_point(job, tmp_path):
-    def make(code, hosts=2):
+    def make(code, hosts=2, hyperparameters=SHORT):
         (tmp_path / "code").mkdir()
         (tmp_path / "code/entry.py").write_text(code)
         sdk = {"sagemaker_program": '"entry.py"', "sagemaker_submit_directory": tmp_path / "code"}
-        return job(SHORT | sdk, hosts)
+        return job(hyperparameters | sdk, hosts)
 
     return make
 
@@ -67,7 +67,7 @@ def test_a_mistaken_edit_is_the_failure_reason(with_entry_point, old, new, words
 
 def test_an_entry_point_that_starts_its_own_job_again_is_refused(with_entry_point):
     code = "from lightning_byoc.cli import main\nmain(['train'])\n"
-    assert "'entry.py' starts its own job again" in with_entry_point(code, hosts=1).fail()
+    assert "'entry.py' starts its own job again" in with_entry_point(code, 1, {}).fail()
 
 
 def fork_without(tmp_path, *folders):

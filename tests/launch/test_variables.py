@@ -2,13 +2,12 @@
 
 import pytest
 
-from support import PROBE
+from support import PROBE, REPOSITORY
 
 pytestmark = pytest.mark.slow
 # Look-ups take as long as with a slow name server, and each change of a variable is put in the log.
 WATCHED = """
 import os, socket, sys, time
-from lightning_byoc.train import train
 
 running, supervisor = [], os.getpid()
 
@@ -27,13 +26,12 @@ def watch(event, arguments):
 for name in ("getaddrinfo", "gethostbyname", "gethostbyname_ex"):
     setattr(socket, name, slowed(getattr(socket, name)))
 sys.addaudithook(watch)
-sys.exit(train([]))
 """
 
 
 def test_no_variable_is_set_while_a_hosts_name_is_looked_up(job, tmp_path):
     (tmp_path / "code").mkdir()
-    (tmp_path / "code/entry.py").write_text(WATCHED)
+    (tmp_path / "code/entry.py").write_text(WATCHED + (REPOSITORY / "train.py").read_text())
     (tmp_path / "code/requirements.txt").write_text("--no-index\npsutil")
     sdk = {"sagemaker_program": "entry.py", "sagemaker_submit_directory": tmp_path / "code"}
     made = job({"recipe": PROBE, "epochs": 1} | sdk, 2)
