@@ -212,7 +212,7 @@ def killed(job, asked, hosts, step):
 def test_a_prediction_writer_gets_what_it_gets_from_a_stock_trainer(job, tmp_path):
     case = {"callback": "BasePredictionWriter"}
     _, trainer = stock(case, tmp_path)
-    trainer.predict(datamodule=parity.Data())
+    trainer.predict(trainer.lightning_module, datamodule=parity.Data())
     # The last weights, which the stock Trainer predicts with.
     trained = job(hyperparameters(case, 1, tmp_path) | {"monitor": ""}).succeed()
     done = job({"task": "predict"}, channels={"model": trained.model_dir}).succeed()

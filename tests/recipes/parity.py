@@ -167,7 +167,7 @@ CALLBACKS = {
     "ProgressBar": QuietBar,
     "RichModelSummary": cb.RichModelSummary,
     "RichProgressBar": cb.RichProgressBar,
-    "SpikeDetection": lambda: cb.SpikeDetection(atol=100, exclude_batches_path="spikes.json"),
+    "SpikeDetection": lambda: cb.SpikeDetection(atol=100, exclude_batches_path="./spikes.json"),
     "StochasticWeightAveraging": swa,
     "ThroughputMonitor": lambda: cb.ThroughputMonitor(lambda batch: len(batch[0])),
     "Timer": lambda: cb.Timer("00:01:00:00"),
@@ -389,7 +389,7 @@ class Data(L.LightningDataModule):
         return DataLoader(points(self.samples), self.batch_size)
 
     def val_dataloader(self):
-        return DataLoader(points(13, 500), self.batch_size)
+        return DataLoader(points(13, 500), batch_size=self.batch_size)
 
     def test_dataloader(self):
         return Data.val_dataloader(self)
