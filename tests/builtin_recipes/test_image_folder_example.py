@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from support import REPOSITORY, byoc, in_archive
+from support import REPOSITORY, in_archive
 from support.server import serving
+from support.warm import byoc
 
 pytestmark = pytest.mark.slow
 

@@ -11,9 +11,10 @@ import pytest
 
 from lightning_byoc.client.results import collect_results
 from lightning_byoc.sagemaker.failure import JobError
-from support import BYOC, PROBE, REPOSITORY, byoc, free_port, in_archive, wait_until
+from support import BYOC, PROBE, REPOSITORY, free_port, in_archive, wait_until
 from support.jobs import fault
 from support.server import Endpoint
+from support.warm import byoc
 
 
 def host_with(root, **files):

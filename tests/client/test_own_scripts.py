@@ -10,7 +10,8 @@ import pytest
 from lightning_byoc.client.request import local_request, request_parser
 from lightning_byoc.sagemaker.command import Command, named_arguments
 from lightning_byoc.sagemaker.failure import JobError
-from support import SCRIPTS, byoc, in_archive, run
+from support import SCRIPTS, in_archive, run
+from support.warm import byoc
 
 PROJECT = {
     "train.py": "",

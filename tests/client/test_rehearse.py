@@ -26,14 +26,15 @@ from lightning_byoc import metric_definitions
 from lightning_byoc.client import rehearse
 from lightning_byoc.client.checkpoint_store import CheckpointStore
 from lightning_byoc.sagemaker.failure import JobError
-from support import BYOC, PROBE, REPOSITORY, SAMPLE, byoc, in_archive, run, wait_until
+from support import BYOC, PROBE, REPOSITORY, SAMPLE, in_archive, run, wait_until
 from support.jobs import listing
+from support.warm import byoc
 
 pytestmark = pytest.mark.slow
 
 
 def test_two_hosts_train_on_the_sample_and_the_regexes_read_what_metrics_csv_holds(tmp_path):
-    shown = byoc("rehearse", "--hosts", 2, "--epochs", 2, cwd=tmp_path).stdout
+    shown = run(*BYOC, "rehearse", "--hosts", 2, "--epochs", 2, cwd=tmp_path).stdout
     (output,) = tmp_path.glob("runs/*")
     with tarfile.open(output / "model.tar.gz") as model, tarfile.open(output / "output.tar.gz") as data:
         assert model.getnames() == ["config.json", "model.safetensors"]
@@ -52,8 +53,8 @@ def test_two_hosts_train_on_the_sample_and_the_regexes_read_what_metrics_csv_hol
 def test_faults_restart_the_job_and_report_the_steps_lost(tmp_path):
     listing(tmp_path / "train", range(30), range(30, 100))
     flags = ["--recipe", PROBE, "--channel", f"train={tmp_path / 'train'}", "--shard", "train", "--hosts", 2]
-    flags += ["--epochs", 60, "--dropout", 0.2, "--checkpoint-every-steps", 50, "--peer-timeout", 5]
-    faults = ["spot@60", "freeze:algo-1@220", "spot-no-warning@1s", "kill@99999"]
+    flags += ["--epochs", 30, "--dropout", 0.2, "--checkpoint-every-steps", 50, "--peer-timeout", 5]
+    faults = ["spot@60", "freeze:algo-1@220", "spot-no-warning@0.01s", "kill@99999"]
     shown = byoc(
         "rehearse", *flags, *(f"--fault={f}" for f in faults), "--output-dir", tmp_path / "rough"
     ).stdout
@@ -63,7 +64,9 @@ def test_faults_restart_the_job_and_report_the_steps_lost(tmp_path):
     )
     assert f"Resuming from step {reached - lost}," in shown and lost > 0
     assert "[algo-2] Job failed. algo-1: has not answered" in shown
-    assert "spot-no-warning@1s: before any new step" in shown and "kill@99999: the job ended first" in shown
+    assert (
+        "spot-no-warning@0.01s: before any new step" in shown and "kill@99999: the job ended first" in shown
+    )
     assert "checkpoints/" not in "".join(re.findall("Warning.*", shown))
     assert len(list(tmp_path.glob("rough/checkpoints/*/*"))) == 3
     byoc("rehearse", *flags, "--output-dir", tmp_path / "calm")

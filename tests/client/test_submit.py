@@ -7,9 +7,10 @@ import pytest
 from lightning_byoc import metric_definitions
 from lightning_byoc.client.aws import follow, submit
 from lightning_byoc.sagemaker.failure import JobError
-from support import PROBE, SAMPLE, byoc
+from support import PROBE, SAMPLE
 from support.aws import IMAGE, ROLE, refusal
 from support.jobs import listing
+from support.warm import byoc
 
 pytestmark = pytest.mark.slow
 TARGET = ["--image", IMAGE, "--role", ROLE]

@@ -12,7 +12,8 @@ from lightning_byoc.client import tune
 from lightning_byoc.client.request import Request
 from lightning_byoc.client.search_space import read_space
 from lightning_byoc.sagemaker.failure import JobError
-from support import BYOC, PROBE, byoc, wait_until
+from support import BYOC, PROBE, wait_until
+from support.warm import byoc
 
 pytestmark = pytest.mark.slow
 

@@ -15,8 +15,9 @@ from lightning_byoc import describe_cluster
 from lightning_byoc.extensions.data_hosts.codec import Codec
 from lightning_byoc.launch.coordinator import Coordinator, HostStatus
 from lightning_byoc.sagemaker.failure import JobError
-from support import PROBE, RECIPES, SAMPLE, byoc, in_archive
+from support import PROBE, RECIPES, SAMPLE, in_archive
 from support.jobs import assert_same_result, fault, listing
+from support.warm import byoc
 
 pytestmark = pytest.mark.slow
 DATA_GROUP = {"data-group": "data"}

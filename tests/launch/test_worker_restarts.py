@@ -13,8 +13,9 @@ import pytest
 from lightning_byoc.launch.coordinator import Coordinator, HostStatus
 from lightning_byoc.launch.worker_process import WorkerProcess
 from lightning_byoc.sagemaker.failure import Failure
-from support import PROBE, SCRIPTS, byoc, free_port, in_archive, wait_until
+from support import PROBE, SCRIPTS, free_port, in_archive, wait_until
 from support.jobs import assert_same_result, fault
+from support.warm import byoc
 
 RANDOM = {"recipe": PROBE, "epochs": 4, "dropout": 0.2, "noise": 0.1, "optimizer": "adam", "num-workers": 1}
 HEALING = RANDOM | {"checkpoint-every-steps": 3, "worker-restarts": 2, "stall-timeout": 4}

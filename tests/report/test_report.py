@@ -8,8 +8,9 @@ import pytest
 from lightning_byoc import load_model
 from lightning_byoc.report.page import records_in
 from lightning_byoc.sagemaker.secret_values import masked, masked_hyperparameters
-from support import PROBE, RECIPES, byoc, in_archive
+from support import PROBE, RECIPES, in_archive
 from support.jobs import fault
+from support.warm import byoc
 
 WASTEFUL = {"recipe": RECIPES / "wasteful.py", "epochs": 3}
 HOSTILE = "</script><script>document.title='taken'</script><img src=//127.0.0.1:9/x>"

@@ -13,8 +13,9 @@ from PIL import Image
 
 from lightning_byoc import load_model
 from lightning_byoc.recipes.digit_files import DigitFiles
-from support import REPOSITORY, SAMPLE, byoc
+from support import REPOSITORY, SAMPLE
 from support.server import serving
+from support.warm import byoc
 
 pytestmark = pytest.mark.xdist_group("serving")
 DIGITS = DigitFiles(SAMPLE).read("test")[:3]

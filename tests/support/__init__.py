@@ -19,10 +19,6 @@ PROBE = RECIPES / "probe.py"
 BYOC = [sys.executable, "-m", "lightning_byoc"]
 
 
-def byoc(*arguments, status=0, **keywords):
-    return run(*BYOC, *arguments, status=status, **keywords)
-
-
 def run(*command, status=0, variables=None, **keywords):
     """Run a command to its end, and check its exit status."""
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""} | (variables or {})

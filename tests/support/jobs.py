@@ -1,27 +1,22 @@
 """Real jobs: one entry process per host, each with an /opt/ml tree and a loopback address of its own.
 
-Importing Lightning takes longer than most of these jobs, so hosts are forked from a process that has
-done it once. `cold=True` runs `python train.py` instead.
+The hosts are forked from a process that has imported Lightning. `cold=True` runs `python train.py` instead.
 """
 
 import csv
 import json
-import multiprocessing
 import os
 import shutil
 import signal
 import sys
 from contextlib import suppress
-from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
 
 from support import RECIPES, REPOSITORY, SCRIPTS, free_port, stacks_of, wait_until
-
-WARM = multiprocessing.get_context("forkserver")
-WARM.set_forkserver_preload(["warm_up"])
+from support.warm import WARM, enter
 
 
 class Host:
@@ -121,10 +116,7 @@ class Job:
 
     def start(self, hosts=None):
         for host in hosts or self.hosts:
-            variables = {
-                name: value for name, value in (os.environ | self.variables).items() if value is not None
-            }
-            host.start(variables, self._cold)
+            host.start(os.environ | self.variables, self._cold)
         return self
 
     def wait(self, hosts=None):
@@ -269,17 +261,10 @@ def assert_same_result(job, reference):
 
 
 def _run_host(root, variables, cold):
-    os.environ.clear()
-    os.environ.update(variables, SAGEMAKER_BASE_DIR=str(root))
-    os.chdir(root)
-    log = os.open(Path("log"), os.O_WRONLY | os.O_APPEND)
-    os.dup2(log, 1)
-    os.dup2(log, 2)
+    enter(variables | {"SAGEMAKER_BASE_DIR": str(root)}, root, root / "log", root / "log")
     if cold:
         os.execv(sys.executable, [sys.executable, REPOSITORY / "train.py", "train"])
 
-    from lightning_byoc.launch import worker_process
     from lightning_byoc.train import train
 
-    worker_process._CONTEXT = multiprocessing.get_context("fork")
     sys.exit(train([]))

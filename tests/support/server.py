@@ -9,7 +9,7 @@ from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
 from support import free_port, wait_until
-from support.jobs import WARM
+from support.warm import WARM
 
 
 class Endpoint:

@@ -1,0 +1,92 @@
+"""Processes that start with Lightning imported, which takes longer than most test jobs do."""
+
+import concurrent.futures.thread
+import gc
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import traceback
+import weakref
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+
+WARM = multiprocessing.get_context("forkserver")
+WARM.set_forkserver_preload(["warm_up"])
+
+
+def enter(variables, folder, stdout, stderr):
+    """Give this process what a new one gets from its parent."""
+    _set_variables(variables)
+    os.chdir(folder)
+    for number, file in enumerate((stdout, stderr), 1):
+        os.dup2(os.open(file, os.O_WRONLY | os.O_APPEND | os.O_CREAT), number)
+
+    from lightning_byoc.launch import worker_process
+
+    worker_process._CONTEXT = multiprocessing.get_context("fork")
+
+
+def byoc(*arguments, status=0, variables=None, cwd=None):
+    """Run a command to its end, and check its exit status. `run(*BYOC, ...)` starts as a real one does."""
+    variables = os.environ | {"CUDA_VISIBLE_DEVICES": ""} | (variables or {})
+    with tempfile.TemporaryDirectory() as folder:
+        stdout, stderr = Path(folder, "stdout"), Path(folder, "stderr")
+        place = (variables, cwd or Path.cwd(), stdout, stderr)
+        process = WARM.Process(target=_run_command, args=(list(map(str, arguments)), place))
+        process.start()
+        process.join()
+        done = SimpleNamespace(stdout=stdout.read_text(), stderr=stderr.read_text())
+    assert process.exitcode == status, done.stdout + done.stderr
+    return done
+
+
+def _set_variables(variables):
+    os.environ.clear()
+    os.environ.update({name: value for name, value in variables.items() if value is not None})
+    tempfile.tempdir = None
+
+
+def _run_command(arguments, place):
+    enter(*place)
+
+    from lightning_byoc import cli
+    from lightning_byoc.client import simulated_host
+
+    fork = partial(_fork_host, _open_descriptors())
+    simulated_host.subprocess = SimpleNamespace(**vars(subprocess) | {"Popen": fork})
+    cli.main(arguments)
+
+
+def _open_descriptors():
+    return {int(link.name) for link in Path("/dev/fd").iterdir() if link.exists()}
+
+
+def _fork_host(kept, command, env, **options):
+    """Popen sets up the pipes and the session. The host then runs before the command can, and exits."""
+    sys.stdout.flush()
+    return subprocess.Popen(command, preexec_fn=partial(_run_host, kept, env), **options)
+
+
+def _run_host(kept, variables):
+    from lightning_byoc.train import train
+
+    # The rehearsal's files, threads and handlers are not the host's.
+    gc.freeze()
+    gc.enable()
+    for number in _open_descriptors() - kept:
+        os.close(number)
+    concurrent.futures.thread._threads_queues.clear()
+    weakref.finalize._registry.clear()
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.signal(signal.SIGPIPE, signal.SIG_IGN)
+    sys.stdout.reconfigure(line_buffering=True)
+    _set_variables(variables)
+    try:
+        os._exit(train([]))
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
