@@ -20,6 +20,8 @@ WARM.set_forkserver_preload(["warm_up"])
 
 def enter(variables, folder, stdout, stderr):
     """Give this process what a new one gets from its parent."""
+    # multiprocessing passes over an ImportError there, and every job would then be several times as slow.
+    assert "warm_up" in sys.modules, "warm_up.py cannot be imported"
     _set_variables(variables)
     os.chdir(folder)
     for number, file in enumerate((stdout, stderr), 1):

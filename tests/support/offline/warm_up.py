@@ -3,11 +3,13 @@
 import gc
 import tempfile
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 
 gc.disable()
-for module in ("pytest", "omegaconf", "lightning_byoc.train", "lightning_byoc.training.metric_files"):
-    imported = import_module(module)
+# The image has no omegaconf.
+for module in filter(find_spec, ("pytest", "omegaconf", "lightning_byoc.train")):
+    import_module(module)
 with tempfile.TemporaryDirectory() as folder:
-    imported.draw_curves([{"step": 1, "loss": 1}], Path(folder))
+    import_module("lightning_byoc.training.metric_files").draw_curves([{"step": 1, "loss": 1}], Path(folder))
 import_module("lightning_byoc.launch.preloaded")
