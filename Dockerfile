@@ -2,6 +2,12 @@
 ARG BASE_IMAGE=nvidia/cuda:11.8.0-base-ubuntu22.04
 FROM ${BASE_IMAGE}
 
+# Inference pipelines and multi-container endpoints set SAGEMAKER_BIND_TO_PORT only for an image with this.
+LABEL com.amazonaws.sagemaker.capabilities.accept-bind-to-port=true
+
+# Exec form, so that SageMaker's SIGTERM reaches Python.
+ENTRYPOINT ["python", "/opt/program/train.py"]
+
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PYTHONUNBUFFERED=1
 
 # Ubuntu's own pip is too old for PyTorch's index, so a current one goes into a venv.
@@ -30,10 +36,12 @@ RUN if [ "${TORCH_VARIANT}" = pypi ]; then \
     pip install --constraint constraints.txt "$@"
 
 # An editable install of the still empty package, so that the code below is all a change rebuilds.
+# The link is made here, because a checkout on Windows holds a text file in its place.
 ARG EXTRAS=serve
-COPY pyproject.toml ./
+COPY pyproject.toml docker/check_torch.py ./
 RUN mkdir -p src/lightning_byoc && touch README.md && \
-    pip install --constraint constraints.txt --editable ".[cloud,tracking${EXTRAS:+,${EXTRAS}}]"
+    pip install --constraint constraints.txt --editable ".[cloud,tracking${EXTRAS:+,${EXTRAS}}]" && \
+    ln -sf ../../train.py src/lightning_byoc/train.py
 
 # System packages, such as "g++ python3-dev" for compile=true. pip needs git for a git+https requirement.
 ARG APT_PACKAGES=
@@ -44,7 +52,6 @@ RUN apt-get update && \
 # Your recipe's own packages, for jobs with no network.
 ARG REQUIREMENTS=docker/requirements.txt
 COPY ${REQUIREMENTS} requirements.txt
-COPY docker/check_torch.py ./
 RUN pip freeze | grep -E '^torch(vision)?==' > torch.txt && \
     echo "torchaudio<=${TORCH_VERSION}" >> torch.txt && \
     pip install --constraint torch.txt --requirement requirements.txt && \
@@ -54,13 +61,5 @@ RUN pip freeze | grep -E '^torch(vision)?==' > torch.txt && \
     fi && \
     python check_torch.py "${TORCH_VARIANT}"
 
-# Inference pipelines and multi-container endpoints set SAGEMAKER_BIND_TO_PORT only for an image with this.
-LABEL com.amazonaws.sagemaker.capabilities.accept-bind-to-port=true
-
-# Exec form, so that SageMaker's SIGTERM reaches Python.
-ENTRYPOINT ["python", "/opt/program/train.py"]
-
 COPY src src
 COPY train.py ./
-# A checkout on Windows holds a text file in place of this link.
-RUN ln -sf ../../train.py src/lightning_byoc/train.py
