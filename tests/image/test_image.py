@@ -59,32 +59,39 @@ def test_a_code_change_rebuilds_under_2_mb(image, tmp_path):
     assert 0 < sum(rebuilt) < 2_000_000
 
 
+# The job is a step of the build, because to commit layers on top of torch takes minutes.
+TRAINS_IN_THE_BUILD = """
+COPY docker/data /opt/ml/input/data
+COPY docker/sitecustomize.py /offline/
+ENV PYTHONPATH=/offline
+RUN python -c "import tabulate" && python train.py train --recipe text-classifier --epochs 1
+FROM scratch
+COPY --from=0 /opt/ml/output/data/metrics.csv /
+"""
+
+
 def test_buildkit_builds_a_crlf_checkout_with_baked_requirements_and_the_text_extra(image, tmp_path):
     checkout = copy_of_checkout(tmp_path / "checkout")
     (checkout / "requirements.txt").write_text("tabulate==0.9.0\n")
+    with (checkout / "Dockerfile").open("a") as file:
+        file.write(TRAINS_IN_THE_BUILD)
     for file in checkout.rglob("*"):
         if file.is_file() and file.suffix != ".gz":
             file.write_bytes(file.read_bytes().replace(b"\n", b"\r\n"))
+    shutil.copy(REPOSITORY / "tests/support/offline/sitecustomize.py", checkout / "docker")
+    data = checkout / "docker/data"
+    write_csv(data / "train/a.csv", reviews(30))
+    make_encoder(data / "pretrained")
     variables = os.environ | with_plugins(tmp_path / "docker", "docker-buildx") | {"DOCKER_BUILDKIT": "1"}
     # With the finished image as its base, pip finds torch in place.
-    built = build(
-        "lightning-byoc:crlf",
-        checkout,
-        image,
-        "--build-arg=REQUIREMENTS=requirements.txt",
-        "--build-arg=EXTRAS=text",
-        env=variables,
-    )
-    write_csv(tmp_path / "data/train/a.csv", reviews(30))
-    make_encoder(tmp_path / "data/pretrained")
-    offline = ["docker", "run", "--rm", "--network=none", f"--volume={tmp_path}/data:/opt/ml/input/data:ro"]
-    text_job = ["train", "--recipe", "text-classifier", "--epochs", 1]
-    try:
-        inside(built, "python", "-c", "import tabulate")
-        assert "val_accuracy=" in run(*offline, built, *text_job).stdout
-        assert "--build-arg EXTRAS=serve,text" in run(*offline, image, *text_job, status=1).stderr
-    finally:
-        docker("rmi", built)
+    values = [f"BASE_IMAGE={image}", "TORCH_VARIANT=pypi", "REQUIREMENTS=requirements.txt", "EXTRAS=text"]
+    arguments = [f"--build-arg={value}" for value in values]
+    docker("build", *arguments, f"--output={tmp_path}/out", checkout, env=variables)
+    assert "val_accuracy" in (tmp_path / "out/metrics.csv").read_text()
+
+    offline = ["docker", "run", "--rm", "--network=none", f"--volume={data}:/opt/ml/input/data:ro"]
+    refusal = run(*offline, image, "train", "--recipe", "text-classifier", status=1).stderr
+    assert "--build-arg EXTRAS=serve,text" in refusal
 
 
 def test_the_build_check_refuses_a_torch_with_another_cuda(image):

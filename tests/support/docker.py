@@ -16,10 +16,10 @@ def docker(*arguments, **keywords):
     ).stdout.strip()
 
 
-def build(tag, folder=REPOSITORY, base=None, *more, **keywords):
-    base = base or os.environ["BYOC_TEST_BASE"]
+def build(tag, folder=REPOSITORY):
+    base = os.environ["BYOC_TEST_BASE"]
     arguments = ["--build-arg", f"BASE_IMAGE={base}", "--build-arg", "TORCH_VARIANT=pypi"]
-    docker("build", *arguments, *more, "--tag", tag, folder, **keywords)
+    docker("build", *arguments, "--tag", tag, folder)
     return tag
 
 
