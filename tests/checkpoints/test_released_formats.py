@@ -73,8 +73,10 @@ def test_a_format_1_schedule_follows_a_new_length(job, tmp_path):
     assert rate == pytest.approx(0.02 * (1 + math.cos(math.pi * 2 / 10)) / 2)
 
 
-def test_a_format_1_checkpoint_with_the_later_keys_continues_in_mid_epoch(job):
-    done = continued(job({"recipe": DDP / "annealed.py"}, 2), DDP / "checkpoints", 21)
+@pytest.mark.parametrize("sample", ["15066c5/ddp", "3"])
+def test_format_1_with_the_later_keys_and_format_3_continue_in_mid_epoch(job, sample):
+    """One recipe wrote both."""
+    done = continued(job({"recipe": DDP / "annealed.py"}, 2), FORMATS / sample / "checkpoints", 21)
     assert_ends_as_stored(done, DDP / "metrics.csv", DDP / "model.safetensors")
 
 
