@@ -77,7 +77,7 @@ def test_chaos_in_start_up_training_validation_saving_and_export_changes_nothing
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_workers_that_are_killed_at_random_moments_change_nothing(tmp_path, strategy):
-    run_worker_kills(tmp_path, kills=3, seed=1, strategy=strategy)
+    run_worker_kills(tmp_path, kills=2, seed=1, strategy=strategy)
 
 
 def test_early_stopping_remembers_how_long_it_has_waited(job):

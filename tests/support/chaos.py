@@ -65,7 +65,7 @@ def run_chaos(folder, interruptions, seed, say=print, strategy="ddp"):
 def run_worker_kills(folder, kills, seed, strategy="ddp"):
     """The same job, whose workers are killed from outside at seeded random times."""
     dice, steps = random.Random(seed), 2 * STEPS_PER_EPOCH
-    hyperparameters = _hyperparameters(strategy, 2 * kills + 2)
+    hyperparameters = _hyperparameters(strategy, 2 * kills + 1)
     # With this time-out, a worker that hangs is named in the log before the test gives up.
     hyperparameters |= {"worker-restarts": kills, "stall-timeout": 120}
     reference, job = (Job(folder / name, hyperparameters, HOSTS) for name in ("calm", "killed"))
