@@ -2,9 +2,9 @@
 
 import csv
 import json
+import os
 import re
 import signal
-import subprocess
 
 import pytest
 
@@ -12,29 +12,20 @@ from lightning_byoc.client import tune
 from lightning_byoc.client.request import Request
 from lightning_byoc.client.search_space import read_space
 from lightning_byoc.sagemaker.failure import JobError
-from support import BYOC, PROBE, wait_until
-from support.warm import byoc
+from support import PROBE, wait_until
+from support.warm import byoc, start_byoc
 
 pytestmark = pytest.mark.slow
 
 
 def test_a_search_survives_a_failed_trial_and_an_interruption(tmp_path):
-    flags = [
-        "tune",
-        "--recipe",
-        PROBE,
-        "--epochs",
-        2,
-        "--range",
-        "dropout=0.01:0.5:log",
-        "--output-dir",
-        tmp_path,
-    ]
-    flags = [*map(str, flags), "--choice", "optimizer=sgd,absent", "--trials", "4"]
-    with subprocess.Popen([*BYOC, *flags], stdout=subprocess.DEVNULL) as first:
-        wait_until(lambda: (tmp_path / "trial-3/log.txt").exists() or first.poll() is not None)
-        first.send_signal(signal.SIGINT)
-    assert first.returncode == 143
+    flags = ["tune", "--recipe", PROBE, "--epochs", 2, "--range", "dropout=0.01:0.5:log"]
+    flags += ["--choice", "optimizer=sgd,absent", "--trials", 4, "--output-dir", tmp_path]
+    first = start_byoc(*flags)
+    wait_until(lambda: (tmp_path / "trial-3/log.txt").exists() or not first.is_alive())
+    os.kill(first.pid, signal.SIGINT)
+    first.join()
+    assert first.exitcode == 143
     before = {row["trial"]: row for row in csv.DictReader((tmp_path / "trials.csv").open())}
     assert before["3"]["status"] == "stopped"
     shown = byoc(*flags).stdout

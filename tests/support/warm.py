@@ -32,14 +32,19 @@ def enter(variables, folder, stdout, stderr):
     worker_process._CONTEXT = multiprocessing.get_context("fork")
 
 
-def byoc(*arguments, status=0, variables=None, cwd=None):
-    """Run a command to its end, and check its exit status. `run(*BYOC, ...)` starts as a real one does."""
+def start_byoc(*arguments, variables=None, cwd=None, stdout=os.devnull, stderr=os.devnull):
     variables = os.environ | {"CUDA_VISIBLE_DEVICES": ""} | (variables or {})
+    place = (variables, cwd or Path.cwd(), stdout, stderr)
+    process = WARM.Process(target=_run_command, args=(list(map(str, arguments)), place))
+    process.start()
+    return process
+
+
+def byoc(*arguments, status=0, **keywords):
+    """Run a command to its end, and check its exit status. `run(*BYOC, ...)` starts as a real one does."""
     with tempfile.TemporaryDirectory() as folder:
         stdout, stderr = Path(folder, "stdout"), Path(folder, "stderr")
-        place = (variables, cwd or Path.cwd(), stdout, stderr)
-        process = WARM.Process(target=_run_command, args=(list(map(str, arguments)), place))
-        process.start()
+        process = start_byoc(*arguments, stdout=stdout, stderr=stderr, **keywords)
         process.join()
         done = SimpleNamespace(stdout=stdout.read_text(), stderr=stderr.read_text())
     assert process.exitcode == status, done.stdout + done.stderr
