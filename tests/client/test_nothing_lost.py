@@ -14,7 +14,7 @@ from lightning_byoc.sagemaker.failure import JobError
 from support import BYOC, PROBE, REPOSITORY, free_port, in_archive, wait_until
 from support.jobs import fault
 from support.server import Endpoint
-from support.warm import byoc
+from support.warm import byoc, start_byoc
 
 
 def host_with(root, **files):
@@ -78,14 +78,14 @@ def test_after_kill_9_no_process_and_no_file_is_left_and_all_listened_on_loopbac
 
 @pytest.mark.slow
 def test_kill_9_of_a_search_ends_its_trial(tmp_path):
-    command = [*BYOC, "tune", "--recipe", PROBE, "--range", "dropout=0.01:0.5", "--output-dir", tmp_path]
+    flags = ["--recipe", PROBE, "--range", "dropout=0.01:0.5", "--output-dir", tmp_path]
     log = tmp_path / "trial-1/log.txt"
-    with subprocess.Popen(command, env=os.environ | fault("wait", step=1)) as search:
-        try:
-            wait_until(lambda: log.exists() and "The probe is waiting" in log.read_text())
-            family = psutil.Process(search.pid).children(recursive=True)
-        finally:
-            search.kill()
+    search = start_byoc("tune", *flags, variables=fault("wait", step=1))
+    try:
+        wait_until(lambda: log.exists() and "The probe is waiting" in log.read_text())
+        family = psutil.Process(search.pid).children(recursive=True)
+    finally:
+        search.kill()
     assert family
     wait_until(lambda: not any(map(is_alive, family)), 30)
 
