@@ -167,6 +167,12 @@ def test_what_cannot_work_fails_by_name(job, case, reason):
     assert reason in made.fail() and not list(made.model_dir.iterdir())
 
 
+def test_every_host_finds_the_best_and_the_last_checkpoint_in_its_working_folder(job):
+    done = job(script("cases.py names_its_checkpoints"), 2).succeed()
+    best = done.config["best_step"]
+    assert results(done, 0) == results(done, 1) == {"steps": [best, best, 8, 8]}
+
+
 def test_a_handwritten_loop_is_refused_at_its_first_step(job, tmp_path):
     (tmp_path / "code").mkdir()
     (tmp_path / "code/loop.py").write_text(

@@ -182,6 +182,13 @@ def deepspeed():
     fit(strategy="deepspeed_stage_2")
 
 
+def names_its_checkpoints():
+    callback = L.pytorch.callbacks.ModelCheckpoint("saved", "best", monitor="score", save_last=True)
+    fit(callbacks=[callback])
+    names = ["saved/best.ckpt", callback.best_model_path, "saved/last.ckpt", callback.last_model_path]
+    report(steps=[torch.load(name, weights_only=False)["global_step"] for name in names])
+
+
 def swallows():
     with contextlib.suppress(Exception):
         fit(Regressor(nn.Linear(5, 1)))

@@ -66,11 +66,13 @@ class CheckpointFiles:
 
     def share(self) -> None:
         """Let `load_from_checkpoint` find the best and the last after a fit. Every rank must call this."""
-        chosen = [path for it in self.callbacks for path in (it.best_model_path, it.last_model_path) if path]
+        names = [name for it in self.callbacks for name in (it.best_model_path, it.last_model_path)]
+        chosen = [Path(name) for name in names if name and "://" not in name]
         folders = [it.dirpath for it in self.callbacks if it.dirpath]
         others = [path for path in self.saved if not any(map(path.is_relative_to, folders))]
-        others = self._ranks.broadcast([_relative(path) for path in others], 0)
-        for path in [*(Path(it) for it in chosen if "://" not in it), *others]:
+        # A callback names the first host's working folder, and the script itself may name its own.
+        relative = self._ranks.broadcast([_relative(path) for path in (*chosen, *others)], 0)
+        for path in dict.fromkeys([*chosen, *relative]):
             self._send(path)
 
     def _send(self, path: Path) -> None:
