@@ -137,6 +137,14 @@ def test_bad_flags_are_explained(flags, words):
         rehearse.main(flags)
 
 
+def test_a_broken_link_in_a_channel_is_refused(tmp_path):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/part.txt").symlink_to("moved.txt")
+    flags = ["--recipe", PROBE, "--channel", "train=data"]
+    refusal = byoc("rehearse", *flags, cwd=tmp_path, status=1).stderr
+    assert "data/part.txt links to moved.txt, which does not exist." in refusal
+
+
 @pytest.mark.parametrize("on_laptop", [True, False])
 def test_a_terminal_gets_a_progress_bar_only_outside_a_container(tmp_path, on_laptop):
     ours, theirs = pty.openpty()

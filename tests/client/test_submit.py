@@ -105,6 +105,13 @@ def test_mistakes_are_found_before_anything_is_sent(aws, send, flags, words):
     assert "CreateTrainingJob" not in aws.requests and aws.client("s3").list_buckets()["Buckets"] == []
 
 
+def test_a_broken_link_in_a_channel_is_refused(aws, send, tmp_path):
+    (tmp_path / "part.txt").symlink_to("moved.txt")
+    with pytest.raises(JobError, match=r"part\.txt links to moved\.txt, which does not exist"):
+        send("--channel", f"train={tmp_path}")
+    assert aws.client("s3").list_buckets()["Buckets"] == []
+
+
 def test_s3_channels_are_counted_over_every_page_without_folder_markers(aws, send, monkeypatch, capsys):
     monkeypatch.setenv("MOTO_S3_DEFAULT_MAX_KEYS", "2")
     s3 = aws.client("s3")

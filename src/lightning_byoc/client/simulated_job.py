@@ -15,7 +15,7 @@ from lightning_byoc.client.janitor import swept_folder
 from lightning_byoc.client.request import Request
 from lightning_byoc.client.results import collect_results
 from lightning_byoc.client.simulated_host import SimulatedHost
-from lightning_byoc.sagemaker.archives import files_under
+from lightning_byoc.sagemaker.archives import channel_files
 from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.sagemaker.flags import unique_name
 from lightning_byoc.sagemaker.log_lines import captured, names_in, recovered_step, resumed_step
@@ -90,7 +90,7 @@ class Rehearsal:
         self._output_dir.mkdir(parents=True, exist_ok=True)
         with swept_folder() as (self._scratch, self._sweep_sessions):
             folders = dict(self._request.channels) | self._request.pack_source(self._scratch / "source")
-            channels = {name: files_under(Path(folder)) for name, folder in folders.items()}
+            channels = {name: channel_files(Path(folder)) for name, folder in folders.items()}
             pending = list(faults)
             while self._attempt(channels, pending, variables):
                 self._say("Restarting the job on fresh disks, with only its checkpoints.")

@@ -47,6 +47,17 @@ def files_under(folder: Path, keep: Callable[[Path], bool] = lambda _: True) -> 
     return dict(sorted(files.items()))
 
 
+def channel_files(folder: Path) -> dict[str, Path]:
+    """A broken link is refused, because the job would get less data than its user thinks."""
+
+    def keep(path: Path) -> bool:
+        if path.is_symlink() and not path.exists():
+            raise JobError(f"{path} links to {path.readlink()}, which does not exist.")
+        return True
+
+    return files_under(folder, keep)
+
+
 def own_files(folder: Path, skipped: Path | None = None) -> dict[Path, Version]:
     """The files that are really in the folder: no linked folder is entered, and neither is `skipped`."""
     files: dict[Path, Version] = {}

@@ -12,7 +12,7 @@ from botocore.exceptions import ClientError
 from lightning_byoc.client.aws.account import Account, error_code, if_permitted, is_denied, split_uri, warn
 from lightning_byoc.client.aws.training_job import ECR_IMAGE, TrainingJob, s3_sources
 from lightning_byoc.sagemaker import flags
-from lightning_byoc.sagemaker.archives import files_under
+from lightning_byoc.sagemaker.archives import channel_files
 from lightning_byoc.sagemaker.failure import JobError
 
 
@@ -25,7 +25,7 @@ def check_and_upload(job: TrainingJob) -> None:
             check_image(account, algorithm["TrainingImage"])
     with tempfile.TemporaryDirectory(prefix="byoc-source-") as scratch:
         places = dict(request.channels) | request.pack_source(Path(scratch, "source"))
-        local = {name: files_under(place) for name, place in places.items() if isinstance(place, Path)}
+        local = {name: channel_files(place) for name, place in places.items() if isinstance(place, Path)}
         for name, source in sources.items():
             if name in local:
                 _check_count(job, name, places[name], len(local[name]))
