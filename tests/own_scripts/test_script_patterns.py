@@ -173,6 +173,11 @@ def test_every_host_finds_the_best_and_the_last_checkpoint_in_its_working_folder
     assert results(done, 0) == results(done, 1) == {"steps": [best, best, 8, 8]}
 
 
+def test_a_copied_checkpoint_keeps_its_time_so_that_it_is_sent_only_once(job):
+    done = job(script("cases.py copies_its_checkpoint"), 2).succeed()
+    assert results(done, 0) == results(done, 1)
+
+
 def test_a_handwritten_loop_is_refused_at_its_first_step(job, tmp_path):
     (tmp_path / "code").mkdir()
     (tmp_path / "code/loop.py").write_text(

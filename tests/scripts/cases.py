@@ -189,6 +189,11 @@ def names_its_checkpoints():
     report(steps=[torch.load(name, weights_only=False)["global_step"] for name in names])
 
 
+def copies_its_checkpoint():
+    fit(callbacks=[L.pytorch.callbacks.ModelCheckpoint("saved", "best")])
+    report(changed_at=Path("saved/best.ckpt").stat().st_mtime_ns)
+
+
 def swallows():
     with contextlib.suppress(Exception):
         fit(Regressor(nn.Linear(5, 1)))

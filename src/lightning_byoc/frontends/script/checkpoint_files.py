@@ -1,5 +1,6 @@
 """The checkpoints that a script saves itself. Only rank 0 writes them, and every host must read them."""
 
+import os
 import pickle
 from contextlib import ExitStack
 from pathlib import Path
@@ -91,6 +92,9 @@ class CheckpointFiles:
             while chunk := ranks.broadcast(file.read(_CHUNK_BYTES) if ranks.rank == 0 else b"", 0):
                 if receives:
                     file.write(chunk)
+        if receives:
+            # With the first host's time, the copy has its version and is not sent again.
+            os.utime(path, ns=(firsts.changed_at_ns, firsts.changed_at_ns))
         ranks.barrier()
 
 
