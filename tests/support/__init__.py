@@ -19,12 +19,16 @@ PROBE = RECIPES / "probe.py"
 BYOC = [sys.executable, "-m", "lightning_byoc"]
 
 
+def environment(variables):
+    """A test's process sees no GPU unless it asks for one. A value of None unsets its variable."""
+    merged = os.environ | {"CUDA_VISIBLE_DEVICES": ""} | (variables or {})
+    return {name: value for name, value in merged.items() if value is not None}
+
+
 def run(*command, status=0, variables=None, **keywords):
     """Run a command to its end, and check its exit status."""
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""} | (variables or {})
-    environment = {name: value for name, value in environment.items() if value is not None}
     done = subprocess.run(
-        list(map(str, command)), env=environment, capture_output=True, text=True, **keywords
+        list(map(str, command)), env=environment(variables), capture_output=True, text=True, **keywords
     )
     assert done.returncode == status, done.stdout + done.stderr
     return done

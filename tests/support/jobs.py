@@ -15,7 +15,7 @@ import numpy as np
 import psutil
 import pytest
 
-from support import RECIPES, REPOSITORY, SCRIPTS, free_port, stacks_of, wait_until
+from support import RECIPES, REPOSITORY, SCRIPTS, environment, free_port, stacks_of, wait_until
 from support.warm import WARM, enter
 
 
@@ -96,7 +96,7 @@ class Job:
             (host for host, its in zip(self.hosts, members, strict=True) if its != "data"), self.hosts[0]
         )
         self.model_dir, self.data_dir = first.root / "model", first.root / "output/data"
-        self.variables = {"MASTER_PORT": str(free_port()), "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+        self.variables = {"MASTER_PORT": str(free_port()), "OMP_NUM_THREADS": "1"}
         self.variables |= variables or {}
         self._cold = cold
         self._description = {"hyperparameters": hyperparameters, "hosts": hosts, "channels": channels}
@@ -116,7 +116,7 @@ class Job:
 
     def start(self, hosts=None):
         for host in hosts or self.hosts:
-            host.start(os.environ | self.variables, self._cold)
+            host.start(environment(self.variables), self._cold)
         return self
 
     def wait(self, hosts=None):

@@ -14,6 +14,8 @@ from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
+from support import environment
+
 WARM = multiprocessing.get_context("forkserver")
 WARM.set_forkserver_preload(["warm_up"])
 
@@ -33,8 +35,7 @@ def enter(variables, folder, stdout, stderr):
 
 
 def start_byoc(*arguments, variables=None, cwd=None, stdout=os.devnull, stderr=os.devnull):
-    variables = os.environ | {"CUDA_VISIBLE_DEVICES": ""} | (variables or {})
-    place = (variables, cwd or Path.cwd(), stdout, stderr)
+    place = (environment(variables), cwd or Path.cwd(), stdout, stderr)
     process = WARM.Process(target=_run_command, args=(list(map(str, arguments)), place))
     process.start()
     return process
@@ -53,7 +54,7 @@ def byoc(*arguments, status=0, **keywords):
 
 def _set_variables(variables):
     os.environ.clear()
-    os.environ.update({name: value for name, value in variables.items() if value is not None})
+    os.environ.update(variables)
     tempfile.tempdir = None
 
 
