@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from lightning_byoc.client.faults import FAULT_HELP, Fault
-from lightning_byoc.client.request import local_request, request_parser
+from lightning_byoc.client.request import Request, local_request, request_parser
 from lightning_byoc.client.simulated_job import Interrupts, Rehearsal, Result
 from lightning_byoc.report.diagnosis import diagnose
 from lightning_byoc.report.page import REPORT, records_in
@@ -15,21 +15,22 @@ from lightning_byoc.sagemaker.flags import add_output_dir
 from lightning_byoc.sagemaker.log_lines import printed_value
 
 
-def rehearsal_parser(command: str, description: str) -> argparse.ArgumentParser:
+def read_rehearsal(
+    command: str, description: str, arguments: Sequence[str]
+) -> tuple[Request, list[Fault], argparse.Namespace]:
     parser = request_parser(command, description)
     add_output_dir(parser)
     stands_in = "stands in for the S3 checkpoint prefix; give an earlier rehearsal's to continue it"
     parser.add_argument("--checkpoint-dir", type=Path, metavar="DIR", help=stands_in)
     parser.add_argument("--fault", action="append", default=[], metavar="KIND[:HOST]@WHEN", help=FAULT_HELP)
-    return parser
+    options, words = parser.parse_known_args(arguments)
+    request = local_request(options, words)
+    return request, [Fault.read(text, request.host_names) for text in options.fault], options
 
 
 def main(arguments: Sequence[str]) -> int:
     description = "Run a whole job as several hosts on this machine, without Docker or AWS."
-    parser = rehearsal_parser("rehearse", description)
-    options, words = parser.parse_known_args(arguments)
-    request = local_request(options, words)
-    faults = [Fault.read(text, request.host_names) for text in options.fault]
+    request, faults, options = read_rehearsal("rehearse", description, arguments)
     say = partial(print, flush=True)
     rehearsal = Rehearsal(request, options.output_dir, say, Interrupts(), options.checkpoint_dir)
     result = rehearsal.run(faults)

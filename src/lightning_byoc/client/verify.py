@@ -9,8 +9,8 @@ from pathlib import Path
 
 from lightning_byoc.client.compare_runs import first_difference, last_step
 from lightning_byoc.client.faults import Fault
-from lightning_byoc.client.rehearse import rehearsal_parser
-from lightning_byoc.client.request import Request, local_request
+from lightning_byoc.client.rehearse import read_rehearsal
+from lightning_byoc.client.request import Request
 from lightning_byoc.client.simulated_job import Interrupts, Rehearsal, Result
 from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.sagemaker.job import TRACE_VARIABLE
@@ -23,10 +23,7 @@ _LENGTHS = {"epochs", "max-steps", "trainer.limit-train-batches", "trainer.max-e
 
 def main(arguments: Sequence[str]) -> int:
     description = "Check that spot interruptions do not change a job's weights or metrics."
-    parser = rehearsal_parser("verify", description)
-    options, words = parser.parse_known_args(arguments)
-    request = local_request(options, words)
-    faults = [Fault.read(text, request.host_names) for text in options.fault]
+    request, faults, options = read_rehearsal("verify", description, arguments)
     given = by_canonical_name(request.hyperparameters)
     if given.get("task", "fit") != "fit":
         raise JobError("only training resumes, so there is nothing to verify for this task.")
