@@ -9,9 +9,9 @@ from lightning.pytorch.callbacks import ModelPruning, SpikeDetection
 from lightning_byoc.compat.trainer import callbacks_of
 
 
-def dump_checkpoint(trainer: Trainer, weights_only: bool = False) -> dict[str, Any]:
+def dump_checkpoint(trainer: Trainer) -> dict[str, Any]:
     """What `save_checkpoint` would write, without the file."""
-    return trainer._checkpoint_connector.dump_checkpoint(weights_only)
+    return trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
 
 
 def restore_again(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
