@@ -13,7 +13,7 @@ from safetensors.numpy import load_file
 from lightning_byoc import load_model
 from lightning_byoc.checkpoints.file_names import checkpoints_in
 from lightning_byoc.sagemaker.failure import JobError
-from support import PROBE, REPOSITORY
+from support import PROBE, REPOSITORY, SAMPLE
 from support.server import serving
 
 FORMATS = REPOSITORY / "tests" / "formats"
@@ -109,6 +109,14 @@ def test_the_released_train_py_trains(job, tmp_path):
     done = job(sdk | {"recipe": "annealed.py"}, 2, cold=True).succeed()
     assert "The copy runs." in done.log
     assert_ends_as_stored(done, DDP / "metrics.csv", DDP / "model.safetensors")
+
+
+def test_a_copy_of_the_released_autoencoder_trains(job):
+    """The docs offer that file to copy, so the names that it imports must stay."""
+    copy = {"recipe": FORMATS / "15066c5/autoencoder.py", "epochs": 1}
+    done = job(copy, channels={"train": SAMPLE}).succeed()
+    # Drawing the mean digit every time scores 0.064.
+    assert done.metrics[-1]["test_loss"] < 0.06
 
 
 def test_a_format_1_model_opens():
