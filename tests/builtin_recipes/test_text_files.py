@@ -68,6 +68,12 @@ def test_a_csv_request_gives_one_text_for_each_record(body, texts):
     assert requested_texts(body, "text/csv", "text") == texts
 
 
+@pytest.mark.parametrize("name", ["dev.csv", "reviews_Dev.csv", "dev/part-1.csv", "eval.csv"])
+def test_a_development_set_is_validation_data(tmp_path, name):
+    files = files_in(tmp_path, dict.fromkeys([name, "dev/train.csv", "devices.csv"], CLEAN))
+    assert files.by_split["validation"] == [tmp_path / name] and len(files.by_split["train"]) == 2
+
+
 def test_imdbs_own_folders(tmp_path):
     names = ["train/pos/1_9", "train/neg/2_1", "train/unsup/3_0", "train/urls_pos", "test/neg/4_2"]
     found = files_in(tmp_path, {f"aclImdb/{name}.txt": name[-3] for name in names})

@@ -16,7 +16,7 @@ Split = Literal["train", "validation", "test"]
 _HOLD_OUT = 0.05
 _SPLIT_WORDS: dict[str, Split] = {
     **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation"), "validation"),
+    **dict.fromkeys(("val", "valid", "validation", "dev", "devel", "development", "eval"), "validation"),
     **dict.fromkeys(("t10k", "test", "testing"), "test"),
 }
 
