@@ -17,6 +17,7 @@ from PIL import Image
 
 from lightning_byoc.inference.unbatch import answers, unbatch
 from lightning_byoc.recipes.digit_files import read_picture
+from lightning_byoc.recipes.digit_requests import decode_digits
 from lightning_byoc.recipes.text_tables import requested_texts
 from lightning_byoc.sagemaker.archives import pack, unpack
 from lightning_byoc.sagemaker.bodies import CSV, JSON, JSON_LINES, NPY, instances
@@ -46,6 +47,8 @@ def bodies(table):
         (array.getvalue(), NPY),
         (rows.replace(b",", b";"), CSV),
         (rows.replace(b",", b"\t"), CSV),
+        (rows.replace(b"\r", b",\r"), CSV),
+        (rows.replace(b"\r", b",\r").replace(b",", b";"), CSV),
     ]
 
 
@@ -58,7 +61,7 @@ def test_every_format_gives_what_arithmetic_gives(table):
     assert answer["twice"].tolist() == [record["twice"] for record in expected]
 
 
-@pytest.mark.parametrize("body", [b"0,5;0,25\n", b"1;2\n0,5;3\n", b"1\t\t2\n", b"1;2;\n"])
+@pytest.mark.parametrize("body", [b"0,5;0,25\n", b"1;2\n0,5;3\n", b"1\t\t2\n", b"1,2,3\n4,5,\n"])
 def test_a_decimal_comma_or_a_missing_cell_is_refused(body):
     with pytest.raises(RequestError) as refusal:
         Predictor(Doubler()).answer(body, CSV)
@@ -167,3 +170,17 @@ def test_an_archive_that_would_fill_the_disk_is_refused_by_its_header(tmp_path):
     (tmp_path / "model.tar.gz").write_bytes(gzip.compress(member.tobuf() + bytes(4096)))
     with pytest.raises(JobError, match="which is the limit"):
         unpack(tmp_path / "model.tar.gz", tmp_path / "out")
+
+
+@pytest.mark.parametrize("name", ["pixel{0}".format, lambda it: f"{it // 28 + 1}x{it % 28 + 1}"])
+def test_a_table_of_digits_follows_its_header(name, monkeypatch):
+    pixels = np.random.default_rng(0).integers(0, 256, (2, 784))
+    order = sorted(range(784), key=name)
+    rows = [["label", *map(name, order)], *([7, *digit[order]] for digit in pixels)]
+    body = "".join(",".join(map(str, row)) + ",\n" for row in rows).encode()
+    np.testing.assert_allclose(decode_digits(body, CSV).reshape(2, 784), pixels / 255, rtol=1e-6)
+    with pytest.raises(ValueError, match="once each"):
+        decode_digits(body.replace(f",{name(40)},".encode(), f",{name(41)},".encode()), CSV)
+    monkeypatch.setenv("SAGEMAKER_BATCH", "true")
+    with pytest.raises(ValueError, match="sends the header only once"):
+        decode_digits(body, CSV)

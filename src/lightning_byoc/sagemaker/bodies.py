@@ -44,14 +44,18 @@ def instances(body: bytes, content_type: str) -> list[Any] | None:
 
 def numeric_instances(body: bytes, content_type: str) -> list[Any] | None:
     """The same, without the header that the first part of a table may have."""
-    records = instances(body, content_type)
-    if content_type != CSV or not records:
-        return records
+    return numeric_table(body)[1] if content_type == CSV else instances(body, content_type)
+
+
+def numeric_table(body: bytes) -> tuple[list[str], list[list[str]]]:
+    """The header of a CSV of numbers, which may have none, and its rows."""
+    rows = instances(body, CSV) or []
     # No number holds a semicolon or a tab. A decimal comma makes more cells, and so stays an error.
-    if all(len(row) == 1 for row in records):
-        records = [row if _is_number(row[0]) else re.split("[;\t]", row[0]) for row in records]
-    has_header = records[1:] and any(records[0]) and not any(map(_is_number, records[0]))
-    return records[1:] if has_header else records
+    if all(len(row) == 1 for row in rows):
+        rows = [row if _is_number(row[0]) else re.split("[;\t]", row[0]) for row in rows]
+    rows = [row[:-1] if row[1:] and not row[-1].strip() else row for row in rows]
+    has_header = rows[1:] and any(rows[0]) and not any(map(_is_number, rows[0]))
+    return (rows[0], rows[1:]) if has_header else ([], rows)
 
 
 def read_array(body: bytes) -> NDArray[Any]:
