@@ -94,6 +94,21 @@ def test_the_port_is_free_for_new_workers_although_old_loader_workers_are_slow_t
         assert probe.connect_ex(("127.0.0.1", port)) == errno.ECONNREFUSED
 
 
+@pytest.mark.parametrize(
+    ("second", "was_raised", "outcome"), [("b", False, None), ("a", False, "failed"), ("b", True, "failed")]
+)
+def test_kills_of_different_workers_at_one_step_are_no_bug(second, was_raised, outcome):
+    coordinator = Coordinator(("a", "b"))
+    for restarts, struck in enumerate(["a", second]):
+        failure = Failure(struck, "the cause", "ab".index(struck), step=5, was_raised=was_raised)
+        statuses = {
+            host: HostStatus(host, "job", failure=failure if host == struck else None, restarts=restarts)
+            for host in "ab"
+        }
+        state = coordinator.decide(statuses, all_responsive=True, restarts=3)
+    assert (state.outcome, state.restarts) == (outcome, 1 if outcome else 2)
+
+
 def test_of_ranks_that_all_wait_on_their_gpus_the_one_behind_is_blamed(monkeypatch):
     monkeypatch.setattr("lightning_byoc.launch.coordinator.SECONDARY_SECONDS", 0)
     steps = {"a": 8, "b": 7, "c": 8}

@@ -37,15 +37,18 @@ class Failure:
     step: int | None = None
     # Whether the host itself is gone, or never came.
     host_is_lost: bool = False
+    # Whether code raised it, as opposed to a worker that was killed or is stuck.
+    was_raised: bool = False
 
     @classmethod
     def from_exception(cls, error: BaseException, host: str, rank: int | None = None) -> "Failure":
         if isinstance(error, JobError):
-            return cls(host, _sendable(str(error)), rank, is_secondary=_is_secondary(str(error)))
-        frames = traceback.extract_tb(error.__traceback__)
-        stack = "\n".join(f"  {f.filename}:{f.lineno} in {f.name}" for f in reversed(frames))
-        cause = _with_causes(error)
-        return cls(host, _sendable(cause), rank, _sendable(stack), is_secondary=_is_secondary(cause))
+            cause, stack = str(error), ""
+        else:
+            frames = traceback.extract_tb(error.__traceback__)
+            stack = "\n".join(f"  {f.filename}:{f.lineno} in {f.name}" for f in reversed(frames))
+            cause = _with_causes(error)
+        return cls(host, _sendable(cause), rank, _sendable(stack), _is_secondary(cause), was_raised=True)
 
     def __str__(self) -> str:
         where = self.host if self.rank is None else f"{self.host} (rank {self.rank})"
@@ -58,7 +61,9 @@ class Failure:
     def repeats(self, earlier: "Failure") -> bool:
         """Addresses, process numbers and sizes may differ between two cases of one bug."""
         causes = {re.sub(r"0x\w+|\d+", "", it.cause.partition("\n")[0]) for it in (self, earlier)}
-        return self.step == earlier.step and len(causes) == 1
+        # Any rank may be the first to raise a bug's error, but a kill says nothing of its cause.
+        is_same_worker = (self.host, self.rank) == (earlier.host, earlier.rank)
+        return self.step == earlier.step and len(causes) == 1 and (self.was_raised or is_same_worker)
 
     def report(self, failure_file: Path) -> None:
         print(harmless(f"Job failed. {self}"), file=sys.stderr, flush=True)
