@@ -2,6 +2,7 @@
 
 import io
 import json
+import signal
 import tarfile
 import zipfile
 from pathlib import Path
@@ -72,6 +73,19 @@ def test_a_script_can_form_its_own_process_group(job):
 def test_a_scripts_own_error_is_every_hosts_failure(job):
     reason = job(SCRIPT | {"fail": 1}, hosts=2).fail()
     assert reason.startswith("127.0.0.2 (rank 1): RuntimeError: the script was asked to fail")
+
+
+@pytest.mark.parametrize(("saves", "status"), [("sys.exit(0)", 143), ("open('absent/last.ckpt', 'w')", 1)])
+def test_a_script_whose_save_fails_at_a_stop_fails_the_job(job, tmp_path, saves, status):
+    (tmp_path / "code").mkdir()
+    (tmp_path / "code/saves.py").write_text(
+        f"import signal, sys\nsignal.signal(signal.SIGTERM, lambda *_: {saves})\n"
+        "print('It trains.')\nsignal.pause()\n"
+    )
+    made = job({"sagemaker_program": "saves.py"}, channels={"code": tmp_path / "code"})
+    made.start().wait_for("It trains.").hosts[0].signal(signal.SIGTERM)
+    assert made.wait() == [status]
+    assert ("'absent/last.ckpt' (saves.py exited with status 1 as it was" in made.log) == (status == 1)
 
 
 def test_this_repository_works_as_the_source_with_its_train_py(job, tmp_path):

@@ -26,6 +26,8 @@ from lightning_byoc.worker import Outcome, Worker
 LAUNCH_KEYS = ("processes-per-host", "join-timeout", "peer-timeout")
 # Tells a launcher that the script starts from its own job's, which would run the script without end.
 _RUNNING_VARIABLE = "BYOC_RUNNING_JOB"
+# A script with no handler dies of the signal, and a shell reports that as 128 plus its number.
+_CLEAN_STOPS = (0, -signal.SIGTERM, 128 + signal.SIGTERM)
 # The toolkit has a variable for each of these, and leaves them out of SM_FRAMEWORK_PARAMS.
 _TOOLKITS_OWN = tuple(
     f"sagemaker-{name}"
@@ -73,17 +75,18 @@ def run_script(script: Path, gpus: int, worker: Worker) -> Outcome:
     copying.start()
     while process.poll() is None and not heartbeat.stop_requested:
         time.sleep(0.05)
-    if process.poll() is None:
+    if is_stopped := process.poll() is None:
         process.send_signal(signal.SIGTERM)
         process.wait()
-        return Outcome.STOPPED
     copying.join(timeout=1)
+    if is_stopped and process.returncode in _CLEAN_STOPS:
+        return Outcome.STOPPED
     if not process.returncode:
         return Outcome.FINISHED
     said = [line.decode(errors="replace").strip() for line in last_lines if line.strip()]
     with suppress(OSError):
         said.append(failure_file(job.root).read_text(errors="replace"))
-    message = f"{script.name} {ending(process.returncode)}."
+    message = f"{script.name} {ending(process.returncode)}{' as it was being stopped' * is_stopped}."
     raise JobError("\n".join([f"{said[-1]} ({message})", *reversed(said[:-1])]) if said else message)
 
 
