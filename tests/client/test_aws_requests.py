@@ -188,3 +188,11 @@ def test_submit_tuning_sends_the_search_of_tune(aws, dry_run, monkeypatch, capsy
     assert aws.keys("sagemaker-us-east-1-123456789012") == [
         "lightning-byoc/search/input/code/sourcedir.tar.gz"
     ]
+
+
+@pytest.mark.parametrize("line", ["/opt/ml/input/data/sm_drivers/sm_train.sh", "exec python train.py"])
+def test_a_shell_that_would_swallow_sigterm_is_named_with_the_form_that_does_not(capsys, tmp_path, line):
+    start = {"ContainerEntrypoint": ["/bin/bash"], "ContainerArguments": ["-c", line]}
+    (file := tmp_path / "asked.json").write_text(json.dumps({"AlgorithmSpecification": start}))
+    assert submit.main([*TARGET, *DATA, "--aws-request", str(file), "--dry-run"]) == 0
+    assert ("as a channel named 'code'" in capsys.readouterr().err) == ("exec" not in line)

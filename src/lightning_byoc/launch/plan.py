@@ -19,7 +19,7 @@ from lightning_byoc.sagemaker.archives import own_files
 from lightning_byoc.sagemaker.distribution import distribution_notes, mpi_processes_per_host
 from lightning_byoc.sagemaker.failure import Failure, JobError
 from lightning_byoc.sagemaker.groups import facts_of
-from lightning_byoc.sagemaker.job import Channel, Job
+from lightning_byoc.sagemaker.job import V3_ADVICE, V3_DRIVERS_CHANNEL, Channel, Job
 from lightning_byoc.sagemaker.log_lines import harmless, say
 from lightning_byoc.sagemaker.model_folder import open_model, read_model_config
 from lightning_byoc.sagemaker.scoring import MODEL_CHANNEL, SCORING_TASKS, predictions_file
@@ -66,6 +66,8 @@ def launch_settings(job: Job) -> Settings:
 def make_plan(job: Job, scratch: Path, cleanup: ExitStack) -> Plan | Failure:
     """`cleanup` is closed when the job has ended."""
     job = preflight.with_writable_outputs(preflight.with_extensions(job), scratch)
+    if V3_DRIVERS_CHANNEL in job.channels and os.getpid() != 1:
+        say(f"Warning: {V3_ADVICE}")
     if script := find_script(job):
         enter_source(job, scratch, may_replace_lightning=True)
         preload([])

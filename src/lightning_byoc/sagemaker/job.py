@@ -14,6 +14,13 @@ from lightning_byoc.sagemaker.values import as_text, by_canonical_name, canonica
 
 # The channel, and the file in it, that carry a job's source code.
 SOURCE_CHANNEL, SOURCE_ARCHIVE = "code", "sourcedir.tar.gz"
+# SDK v3 adds this channel when it is given `source_code`.
+V3_DRIVERS_CHANNEL = "sm_drivers"
+V3_ADVICE = (
+    "SDK v3's source_code starts the job through a shell that does not pass SIGTERM on, so a stop or a spot "
+    "interruption saves nothing. Leave out source_code and ContainerEntrypoint, send the code as a channel "
+    f"named '{SOURCE_CHANNEL}', and set the hyperparameter lightning-command or recipe."
+)
 # `byoc verify` sets this to a folder for each step's checksums.
 TRACE_VARIABLE = "BYOC_TRACE_DIR"
 _TUNING_KEY = "-tuning-objective-metric"

@@ -27,7 +27,8 @@ def submit_parser(command: str, description: str) -> argparse.ArgumentParser:
 
 @aws_command
 def main(arguments: Sequence[str]) -> int:
-    options, words = submit_parser("submit", "Send a job to SageMaker.").parse_known_args(arguments)
+    description = "Send a job to SageMaker. Unlike SDK v3's source_code, this lets SIGTERM reach your code."
+    options, words = submit_parser("submit", description).parse_known_args(arguments)
     job = training_job(options, words, read_request_file(options.aws_request))
     check(job.request)
     if options.dry_run:

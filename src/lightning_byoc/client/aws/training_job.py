@@ -19,7 +19,7 @@ from lightning_byoc.client.request import Request, read_request
 from lightning_byoc.sagemaker import flags
 from lightning_byoc.sagemaker.cluster import Group
 from lightning_byoc.sagemaker.failure import JobError
-from lightning_byoc.sagemaker.job import SOURCE_CHANNEL
+from lightning_byoc.sagemaker.job import SOURCE_CHANNEL, V3_ADVICE
 from lightning_byoc.sagemaker.log_lines import metric_definitions
 from lightning_byoc.sagemaker.values import canonical
 
@@ -205,6 +205,10 @@ def completed(parameters: dict[str, Any], asked: Mapping[str, Any]) -> dict[str,
                 "a warm pool cannot hold spot instances. Leave out --spot or KeepAlivePeriodInSeconds."
             )
     _check_disks(resources, asked.get("ResourceConfig", {}))
+    algorithm = parameters.get("AlgorithmSpecification", {})
+    start = " ".join([*algorithm.get("ContainerEntrypoint", []), *algorithm.get("ContainerArguments", [])])
+    if re.match(r"(\S*/)?(ba)?sh\s+-\w*c\s", start) and not re.search(r"\bexec\s", start):
+        warn(f"this request's entry point is a shell. {V3_ADVICE}")
     parameters = {key: value for key, value in parameters.items() if value not in ({}, [])}
     validate(parameters, request_shape("CreateTrainingJob"))
     return parameters
