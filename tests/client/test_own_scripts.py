@@ -3,6 +3,7 @@
 import csv
 import json
 import shlex
+import shutil
 import sys
 
 import pytest
@@ -47,6 +48,26 @@ def test_a_project_is_sent_without_its_secrets_and_ignored_files(project, capsys
     said = capsys.readouterr().err
     assert "Not sent (secrets): .aws, .env, .netrc, Credentials.json, keys/id_rsa, server.pem\n" in said
     assert "Not sent (in .gitignore): outputs, weights/old.ckpt\n" in said
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="needs git")
+@pytest.mark.parametrize("form", ["--", "--recipe"])
+def test_the_source_obeys_every_rule_of_its_repository(tmp_path, monkeypatch, form):
+    names = ["train.py", "outer.py", "excluded.py", "personal.py", ":odd.py", "lib/a.py", "lib/inner.py"]
+    rules = {".gitignore": "outer.py\n/a/b/:odd.py\n", "a/b/lib/.gitignore": "inner.py"}
+    rules |= {".git/info/exclude": "excluded.py", "config/git/ignore": "personal.py"}
+    run("git", "init", tmp_path)
+    for name, text in ({f"a/b/{name}": "" for name in names} | rules).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+    monkeypatch.chdir(tmp_path / "a/b")
+    sent = {"train.py", "lib/a.py", "lib/.gitignore"}
+    assert request(form, "train.py").source.keys() == sent
+    # Only git knows where its user's own excludes are.
+    monkeypatch.setenv("PATH", "")
+    assert request(form, "train.py").source.keys() == sent | {"personal.py"}
 
 
 def test_a_recipe_that_would_not_be_sent_is_refused(project, tmp_path):

@@ -3,11 +3,9 @@
 import re
 import sys
 from collections.abc import Collection
-from functools import cache
 from pathlib import Path
 
-from pathspec import GitIgnoreSpec
-
+from lightning_byoc.client.ignore_rules import IgnoreRules
 from lightning_byoc.sagemaker.archives import files_under, version_of
 from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.sagemaker.private_files import is_secret
@@ -23,7 +21,7 @@ def source_files(folder: Path, not_source: Collection[Path]) -> dict[str, Path]:
     """By their names in the archive."""
     size = 0
     left_out: dict[str, list[str]] = {}
-    rules_in = cache(_ignore_rules)
+    rules = IgnoreRules(folder)
 
     def reason_against(path: Path) -> str | None:
         if _TOOLS.fullmatch(path.name):
@@ -32,12 +30,7 @@ def source_files(folder: Path, not_source: Collection[Path]) -> dict[str, Path]:
             return "environments"
         if is_secret(path):
             return "secrets"
-        # As in git, the nearest .gitignore that mentions the path decides.
-        for parent in (it for it in path.parents if it.is_relative_to(folder)):
-            name = path.relative_to(parent).as_posix() + "/" * path.is_dir()
-            if (is_ignored := rules_in(parent).check_file(name).include) is not None:
-                return "in .gitignore" if is_ignored else None
-        return None
+        return "in .gitignore" if rules.ignores(path) else None
 
     def keep(path: Path) -> bool:
         nonlocal size
@@ -60,12 +53,3 @@ def source_files(folder: Path, not_source: Collection[Path]) -> dict[str, Path]:
         more = f" and {len(names) - _NAMES_LISTED} more" if len(names) > _NAMES_LISTED else ""
         print(f"Not sent ({reason}): {', '.join(sorted(names)[:_NAMES_LISTED])}{more}", file=sys.stderr)
     return files
-
-
-def _ignore_rules(folder: Path) -> GitIgnoreSpec:
-    file = folder / ".gitignore"
-    lines = file.read_text("utf-8-sig", errors="replace").splitlines() if file.is_file() else []
-    try:
-        return GitIgnoreSpec.from_lines(lines)
-    except ValueError as error:
-        raise JobError(f"{file} cannot be read: {error}") from error
