@@ -70,7 +70,7 @@ def test_one_overflow_is_left_to_the_gradient_scaler(job):
 def test_a_best_score_from_other_validation_data_does_not_compete(job, tmp_path):
     old, new = listing(tmp_path, range(5), range(100, 105))
     # This monitor is the mean of the validation samples' numbers, so the old data's would stay the least.
-    common = {"recipe": PROBE, "monitor": "val/sample", "epochs": 2}
+    common = {"recipe": PROBE, "monitor": "val/sample", "monitor-mode": "min", "epochs": 2}
     first = job(common, channels={"validation": old}).succeed()
     same = first.restarted(job, hyperparameters=common | {"epochs": 3}, hosts=2).succeed()
     assert (same.config["best_score"], same.warnings) == (2, [])

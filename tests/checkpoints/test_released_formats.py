@@ -106,7 +106,7 @@ def test_the_released_train_py_trains(job, tmp_path):
     released = (FORMATS / "15066c5/train.py").read_text()
     (source / "train.py").write_text(f"print('The copy runs.', flush=True)\n{released}")
     sdk = {"sagemaker_program": "train.py", "sagemaker_submit_directory": source}
-    done = job(sdk | {"recipe": "annealed.py"}, 2, cold=True).succeed()
+    done = job(sdk | {"recipe": "annealed.py", "monitor-mode": "min"}, 2, cold=True).succeed()
     assert "The copy runs." in done.log
     assert_ends_as_stored(done, DDP / "metrics.csv", DDP / "model.safetensors")
 

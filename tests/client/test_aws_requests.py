@@ -196,3 +196,9 @@ def test_a_shell_that_would_swallow_sigterm_is_named_with_the_form_that_does_not
     (file := tmp_path / "asked.json").write_text(json.dumps({"AlgorithmSpecification": start}))
     assert submit.main([*TARGET, *DATA, "--aws-request", str(file), "--dry-run"]) == 0
     assert ("as a channel named 'code'" in capsys.readouterr().err) == ("exec" not in line)
+
+
+def test_a_search_maximizes_a_well_known_score(dry_run):
+    search = ["--recipe", PROBE, "--choice", "optimizer=sgd,adam", "--tune-objective", "val_acc"]
+    config = dry_run(*TARGET, *search, command=submit_tuning)["HyperParameterTuningJobConfig"]
+    assert config["HyperParameterTuningJobObjective"]["Type"] == "Maximize"

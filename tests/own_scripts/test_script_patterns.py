@@ -193,5 +193,5 @@ def test_a_handwritten_loop_is_refused_at_its_first_step(job, tmp_path):
 def test_a_recipe_that_builds_a_trainer_is_told_the_command_that_uses_it(job, tmp_path):
     recipe = tmp_path / "both.py"
     recipe.write_text((SCRIPTS / "shapes.py").read_text() + "\nif __name__ == '__main__':\n    L.Trainer()\n")
-    done = job({"recipe": recipe, "epochs": 1, "monitor": "score"}, 2).succeed()
+    done = job({"recipe": recipe, "epochs": 1, "monitor": ""}, 2).succeed()
     assert [it.endswith(f"replace --recipe with: -- {recipe}") for it in done.warnings] == [True]

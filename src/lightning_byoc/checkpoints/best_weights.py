@@ -27,6 +27,8 @@ class BestWeights:
     def __init__(
         self, trainer: Trainer, settings: Settings, ranks: DistContext, strategy: JobStrategy
     ) -> None:
+        # Whether the "min" or the "max" of the scores is the best. It is known before the first step.
+        self.mode: str | None = None
         self.score: float | None = None
         self.step: int | None = None
         # In rank 0's memory, because hosts share no disk. Of a split model, each rank keeps its own part.
@@ -105,6 +107,7 @@ class BestWeights:
 
     def state_dict(self) -> StateDict:
         return {
+            "mode": self.mode,
             "score": self.score,
             "step": self.step,
             "weights": self.weights,
@@ -169,7 +172,7 @@ class BestWeights:
         return next((results[name] for name in self._names if name in results), None)
 
     def _is_better(self, score: float) -> bool:
-        sign = 1 if self._settings.monitor_mode == "min" else -1
+        sign = 1 if self.mode == "min" else -1
         return not math.isnan(score) and (self.score is None or sign * score < sign * self.score)
 
     def _current_weights(self) -> StateDict | None:

@@ -35,6 +35,9 @@ class Fingerprint:
         then = self._defaults | saved
         keys = ["recipe"] if now.get("recipe") != then.get("recipe") else now | saved
         changed = [key for key in keys if then.get(key) != now.get(key)]
+        # Where one of the two jobs left the mode open, what counts is the mode that it took.
+        if "monitor-mode" in changed and now.get("monitor-mode") in (None, checkpoint.state["best"]["mode"]):
+            changed.remove("monitor-mode")
         changes = {key: f"{key} was {then.get(key)!r} and is now {now.get(key)!r}" for key in changed}
         rates = [*filter(is_learning_rate, changes)]
         allowed = [*filter(sets_step_size, changes)]

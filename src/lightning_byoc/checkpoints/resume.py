@@ -40,6 +40,11 @@ class Resume:
         """The container's part of the checkpoint. The rest of `_content` is Lightning's."""
         return self._checkpoint.state
 
+    @property
+    def monitor_mode(self) -> str | None:
+        mode: str | None = self._saved["best"]["mode"]
+        return mode
+
     def begin_first_load(self) -> ExitStack:
         """Until the result is closed, Lightning finds the checkpoint even on a host that lacks its file."""
         # A script that seeds itself from the clock must still go on in the same order.

@@ -6,8 +6,9 @@ Checkpoint formats 1 and 2 gained keys while their numbers stayed the same, so t
 from lightning_byoc.checkpoints.optimizers import OptimizerState
 from lightning_byoc.checkpoints.serialization import OWN_KEY
 from lightning_byoc.runtime.protocols import StateDict
+from lightning_byoc.sagemaker.metric_names import mode_by_name
 
-CHECKPOINT_VERSION = 3
+CHECKPOINT_VERSION = 4
 # Where torch's schedulers keep their length.
 _LENGTHS = ("total_steps", "T_max", "total_iters")
 
@@ -19,7 +20,7 @@ def upgrade_checkpoint(checkpoint: StateDict) -> StateDict:
         return checkpoint
     own: StateDict = {"code": {}, "seed": saved["fingerprint"]["seed"], "added_epochs": 0, "files": {}}
     own |= {"pruned": {}, "reset": [], "cycle": 0, "other_loaders": [], "shards": 0, "index": {}, **saved}
-    own["requires_grad"] = {}
+    own.setdefault("requires_grad", {})
     if "frozen" in saved:
         names = [*checkpoint["state_dict"], *(f"{name}_orig" for name in own["pruned"])]
         own["requires_grad"] = dict.fromkeys(names, True) | dict.fromkeys(saved["frozen"], False)
@@ -28,7 +29,9 @@ def upgrade_checkpoint(checkpoint: StateDict) -> StateDict:
     own["optimizers"] |= saved.get("optimizers") or {
         "initial_rates": [[it.get("initial_lr", it["lr"]) for it in each if "lr" in it] for each in groups]
     }
-    own["best"] = {"model_state": {}, "scores_average": False, "data": None, **saved["best"]}
+    # These files have the mode "min" wherever their job gave none, even for an accuracy.
+    mode = mode_by_name(saved["fingerprint"]["monitor"]) or saved["fingerprint"]["monitor-mode"]
+    own["best"] = {"mode": mode, "model_state": {}, "scores_average": False, "data": None, **saved["best"]}
     own["ranks"] = [_upgrade_rank(rank) for rank in saved["ranks"]]
     return checkpoint | {OWN_KEY: own}
 

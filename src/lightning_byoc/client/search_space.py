@@ -15,6 +15,7 @@ from lightning_byoc.sagemaker.command import COMMAND_KEY
 from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.sagemaker.flags import positive
 from lightning_byoc.sagemaker.log_lines import OBJECTIVE, metric_definitions
+from lightning_byoc.sagemaker.metric_names import mode_by_name
 from lightning_byoc.sagemaker.values import canonical
 
 _COMBINATIONS_CHECKED = 100
@@ -28,7 +29,8 @@ class Objective:
 
     @classmethod
     def read(cls, options: argparse.Namespace) -> "Objective":
-        return cls(options.tune_objective, options.tune_maximize)
+        name = options.tune_objective
+        return cls(name, options.tune_maximize or mode_by_name(name) == "max")
 
     @property
     def extra_metrics(self) -> list[str]:
@@ -43,7 +45,7 @@ def add_search_flags(parser: argparse.ArgumentParser) -> None:
     add("--parallel", type=positive, default=2, help="how many at a time (default: 2)")
     ranks_by = f"the logged value that ranks trials (default: {OBJECTIVE})"
     add("--tune-objective", default=OBJECTIVE, metavar="NAME", help=ranks_by)
-    add("--tune-maximize", action="store_true", help="the highest value is the best, and not the lowest")
+    add("--tune-maximize", action="store_true", help="the highest is the best, as for names such as val_acc")
 
 
 def read_space(

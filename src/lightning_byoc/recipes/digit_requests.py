@@ -43,9 +43,7 @@ def _pixel_rows(body: bytes) -> list[list[str]]:
     if not len(columns) == len({tuple(numbers[column]) for column in columns}) == SIDE * SIDE:
         raise ValueError(f"its header must number {SIDE * SIDE} pixels once each, as in pixel0 and pixel1.")
     if os.environ.get("SAGEMAKER_BATCH") == "true" and columns != [*range(len(header))]:
-        raise ValueError(
-            "a batch transform sends the header only once, so give it just the pixels, in order."
-        )
+        raise ValueError("a batch transform sends the header only once, so give it only pixels, in order.")
     for number, row in enumerate(rows):
         if len(row) != len(header):
             raise ValueError(f"instance {number} has {len(row)} cells, and the header has {len(header)}.")

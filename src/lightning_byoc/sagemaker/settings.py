@@ -36,7 +36,7 @@ class Settings:
     find_unused_parameters: bool = True
     collectives_in_steps: bool = False
     monitor: str = "val_loss"
-    monitor_mode: Literal["min", "max"] = "min"
+    monitor_mode: Literal["min", "max"] | None = None
     early_stopping_patience: NonNegativeInt | None = None
     checkpoint_every_steps: PositiveInt | None = None
     checkpoint_every_seconds: PositiveFloat | None = None

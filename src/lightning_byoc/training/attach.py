@@ -3,7 +3,6 @@
 from typing import Any
 
 from lightning import Trainer
-from lightning.pytorch.callbacks import EarlyStopping
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
 from lightning_byoc.checkpoints.fingerprint import Fingerprint
@@ -16,6 +15,7 @@ from lightning_byoc.runtime.distributed import DistContext
 from lightning_byoc.runtime.extension import strategy_extension
 from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.training.metrics import MetricAggregator
+from lightning_byoc.training.monitor_mode import Patience
 from lightning_byoc.training.run import Run
 from lightning_byoc.training.strategy import SampleWeightedDDP
 from lightning_byoc.worker import Worker
@@ -44,13 +44,8 @@ def attach(
     redirect_logging(trainer, metrics.training, metrics.evaluation, metrics.before_loggers)
     wrap_run(trainer, run.running)
     if (patience := settings.early_stopping_patience) is not None and settings.task == "fit":
-        stopping = Patience(settings.monitor, mode=settings.monitor_mode, patience=patience)
-        callbacks_of(trainer).append(stopping)
+        callbacks_of(trainer).append(Patience(settings.monitor, patience=patience))
     return run
-
-
-class Patience(EarlyStopping):
-    """A class of its own, or Lightning would drop it when the model has an EarlyStopping too."""
 
 
 def _check(trainer: Trainer, ranks: DistContext) -> None:

@@ -36,6 +36,8 @@ class MetricAggregator:
         self._monitor = monitor
         self.training = LoggedValues(True, self._weight)
         self.evaluation = LoggedValues(False, self._weight)
+        # The torchmetrics objects that have been logged, by their names in the log.
+        self.logged_metrics: dict[str, Metric] = {}
         # What a logged value counts for. With None, it counts for the samples of the current batch.
         self._fixed_weight: int | None = 1
         # The epoch's results as the job reports them, which include values that were logged on steps only.
@@ -52,7 +54,7 @@ class MetricAggregator:
     def _weight(self) -> int:
         return self.loaders.weight.samples if self._fixed_weight is None else self._fixed_weight
 
-    def _torchmetrics(self) -> dict[str, Metric]:
+    def torchmetrics(self) -> dict[str, Metric]:
         modules = self.trainer.lightning_module.named_modules()
         return {path: module for path, module in modules if isinstance(module, Metric)}
 
@@ -81,7 +83,7 @@ class MetricAggregator:
     def ignoring_filler(self) -> Iterator[None]:
         """torchmetrics objects forget what they are given within this, if the batch has no weight."""
         may_be_filler = self.loaders.model_fetches or not self._weight()
-        metrics = self._torchmetrics().values() if may_be_filler else ()
+        metrics = self.torchmetrics().values() if may_be_filler else ()
         before = [
             (metric, {name: _copy(it) for name, it in metric.metric_state.items()}) for metric in metrics
         ]
@@ -146,7 +148,7 @@ class MetricAggregator:
 
     def reduce_epoch(self) -> dict[str, float]:
         """Publish and return what has been logged so far, for the epoch-end hooks to read."""
-        for metric in self._torchmetrics().values():
+        for metric in self.torchmetrics().values():
             has_lists = any(isinstance(state, list) for state in metric.metric_state.values())
             if has_lists and metric.dist_sync_fn is None:
                 self._cleanup.enter_context(exchanging_complete_state(metric, self.ranks.gather))
@@ -172,9 +174,10 @@ class MetricAggregator:
         everyones = LoggedValues(False, self._weight)
         everyones.load_state_dicts(self.ranks.gather(logged.state_dict()))
         results = everyones.epoch.results()
-        metrics = self._torchmetrics()
+        metrics = self.torchmetrics()
         for name, path in everyones.objects.items():
             results[name] = float(metrics[path].compute())
+            self.logged_metrics[name.partition("/dataloader_idx_")[0]] = metrics[path]
             self._cleanup.callback(metrics[path].reset)
         logged.options |= everyones.options
         logged.epoch_values |= results
@@ -212,12 +215,12 @@ class MetricAggregator:
     # Checkpoints
 
     def state_dict(self) -> StateDict:
-        states = {path: metric.metric_state for path, metric in self._torchmetrics().items()}
+        states = {path: metric.metric_state for path, metric in self.torchmetrics().items()}
         return {"tallies": self.training.state_dict(), "torchmetrics": states}
 
     def load_state_dicts(self, states: list[StateDict]) -> None:
         self.training.load_state_dicts([state["tallies"] for state in states])
-        for path, metric in self._torchmetrics().items():
+        for path, metric in self.torchmetrics().items():
             own = [state["torchmetrics"][path] for state in states if path in state["torchmetrics"]]
             restore_metric(metric, move_data_to_device(own, metric.device))
 

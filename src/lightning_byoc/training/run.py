@@ -22,6 +22,7 @@ from lightning_byoc.runtime.stopwatch import Part
 from lightning_byoc.sagemaker.log_lines import recovered_line
 from lightning_byoc.training.epoch_end import EpochEndCallback
 from lightning_byoc.training.metrics import MetricAggregator
+from lightning_byoc.training.monitor_mode import MonitorMode
 from lightning_byoc.training.rehearsal import RehearsalProbe
 from lightning_byoc.training.reporter import MetricsReporter
 from lightning_byoc.worker import Outcome, Worker
@@ -40,6 +41,7 @@ class Run(Callback):
         self.stopped = False
         self.reporter = MetricsReporter(worker, metrics)
         self.best = BestWeights(trainer, worker.settings, ranks, strategy)
+        self._monitor_mode = MonitorMode(worker.settings, metrics, self.best)
         self.state = TrainingState(
             trainer, ranks, strategy, self.loaders, metrics, self.reporter, self.best, fingerprint
         )
@@ -73,6 +75,7 @@ class Run(Callback):
         repair_spike_detection(trainer)
         if stage == TrainerFn.FITTING:
             self.best.begin_fit()
+            self._monitor_mode.begin_fit(self.resume.monitor_mode if self.resume else None)
 
     def _go_first(self) -> None:
         """Run before the other callbacks: they need the reduced metrics, and they may change the weights."""
@@ -110,6 +113,7 @@ class Run(Callback):
             self.resume.before_start_hooks()
 
     def on_train_start(self, trainer: Trainer, model: LightningModule) -> None:
+        self._monitor_mode.require()
         if (settings := self.worker.settings).compile:
             # Only the step is swapped, so the weights keep their names and the export stays plain.
             step = torch.compile(model.training_step, mode=settings.compile_mode)
@@ -232,6 +236,7 @@ class Run(Callback):
         """Reduce what the steps logged now, and again after the model's own hook, which may log more."""
         so_far = self._metrics.reduce_epoch()
         if self._is_scoring_weights:
+            self._monitor_mode.choose()
             self.best.before_epoch_end_hooks(so_far, self.loaders.validation_summary())
 
         def report() -> None:
