@@ -1,13 +1,15 @@
-"""When to save and when to stop. All ranks decide together, between two steps."""
+"""When to save and when to stop. All ranks decide together, between two batches."""
 
 import math
 import time
 
 from lightning.pytorch.callbacks import Timer
+from lightning.pytorch.trainer.states import TrainerFn
 
 from lightning_byoc.checkpoints.latest import LoadedCheckpoint, find_latest
 from lightning_byoc.checkpoints.training_state import TrainingState
 from lightning_byoc.checkpoints.writer import CheckpointWriter
+from lightning_byoc.compat.loops import steps_taken
 from lightning_byoc.compat.trainer import callbacks_of
 from lightning_byoc.runtime.heartbeat import STOP_SECONDS, Heartbeat
 from lightning_byoc.runtime.stopwatch import Part
@@ -17,9 +19,11 @@ from lightning_byoc.sagemaker.settings import Settings
 # With no cadence given, a job saves this often, or less often if saving would pass this share of the time.
 _SAVE_INTERVAL_SECONDS = 60
 _MOST_SAVING_SHARE = 0.02
-# The ranks need a round trip to agree on saving or stopping, so quick steps share one.
+# The ranks need a round trip to agree on saving or stopping, so quick batches share one.
 _AGREEMENT_INTERVAL_SECONDS = 0.25
-_MOST_STEPS_PER_AGREEMENT = 8
+_MOST_BATCHES_PER_AGREEMENT = 8
+# A stop waits this long for gradients to finish accumulating. Then it saves them as they are.
+_STEP_WAIT_SECONDS = 10
 # A stop waits for a shorter validation. A longer one gets a checkpoint first, and can then be left.
 _LONG_VALIDATION_SECONDS = 5
 # A finished job waits this long for SageMaker's upload. A stopped one waits until only the margin is left.
@@ -41,8 +45,7 @@ class CheckpointManager:
         self._heartbeat = heartbeat
         self._writer = CheckpointWriter(job.checkpoint_dir, 0, ())
         self.subfolder = ""
-        self._step = self._saved_step = self._agreed_step = self._next_agreement = 0
-        self._saved_at = self._agreed_at = self._validating_since = time.monotonic()
+        self._batch = self._saved_batch = 0
         self._saving_seconds = 0.0
         self._validation_seconds = math.inf
         self._left_evaluation = False
@@ -57,36 +60,42 @@ class CheckpointManager:
     # Saving
 
     def begin_training(self) -> None:
-        self._step = self._saved_step = self._agreed_step = self._first_step = self._trainer.global_step
+        self._step = self._saved_step = steps_taken(self._trainer)
         self._first_epoch = self._trainer.current_epoch
-        self._saved_at = self._agreed_at = self._stepped_at = time.monotonic()
+        self._saved_at = self._agreed_at = self._batch_ended_at = time.monotonic()
+        # These count the batches of this call of `fit`.
+        self._batch = self._saved_batch = self._agreed_batch = self._next_agreement = 0
+        self._wants_save = self._wants_stop = False
 
     @property
     def has_stepped(self) -> bool:
-        """Otherwise gradients are accumulating, and a checkpoint would lose them."""
-        return self._trainer.global_step != self._step
+        return steps_taken(self._trainer) != self._step
 
-    def after_step(self, validation_is_next: bool, expects_stop: bool) -> None:
-        if self._step == self._first_step and self._ranks.rank == 0:
+    def after_batch(self, validation_is_next: bool, expects_stop: bool) -> None:
+        if not self._batch and self._ranks.rank == 0:
             self._writer.expect(self._state.bytes_to_copy())
-        self._step = self._trainer.global_step
-        step_seconds = time.monotonic() - self._stepped_at
-        self._stepped_at += step_seconds
+        # A checkpoint waits for the end of a step, where Lightning is the one that knows of steps.
+        is_settled = self.has_stepped or not self._trainer.lightning_module.automatic_optimization
+        self._batch += 1
+        self._step = steps_taken(self._trainer)
+        seconds = time.monotonic() - self._batch_ended_at
+        self._batch_ended_at += seconds
         every = self._settings.checkpoint_every_steps
-        save = self._is_cut_short() or bool(every and self._step // every > self._saved_step // every)
-        stop = False
-        is_planned = validation_is_next or expects_stop or self._step >= self._next_agreement
-        if is_planned or (self._heartbeat.stop_requested and self._all_stop_here(step_seconds)):
-            stop, time_is_up, validation_is_long = self._agree()
-            save |= stop or time_is_up or (validation_is_next and validation_is_long)
-        if save:
-            self._save(mid_epoch=True)
-        if stop:
-            raise Stopped
+        is_due = every and self._step // every != self._saved_step // every
+        self._wants_save |= self._is_cut_short() or bool(is_due)
+        is_planned = validation_is_next or expects_stop or self._batch >= self._next_agreement
+        cannot_wait = False
+        if is_planned or (self._heartbeat.stop_requested and self._all_stop_here(seconds)):
+            cannot_wait = self._agree(validation_is_next)
+        # The pending gradients of a split model are inside its wrappers.
+        if self._wants_save and (is_settled or (cannot_wait and not self._state.strategy.splits_model)):
+            self._save(mid_epoch=True, has_gradients=not is_settled)
+            if self._wants_stop:
+                raise Stopped
 
     def end_training(self) -> None:
         # A step that cuts its epoch short was saved at once, so that a higher limit continues that epoch.
-        is_saved = self._is_cut_short() and self._saved_step == self._trainer.global_step
+        is_saved = self._is_cut_short() and self._saved_batch == self._batch
         if self._trainer.current_epoch > self._first_epoch and not is_saved:
             self._save(mid_epoch=False)
 
@@ -101,7 +110,7 @@ class CheckpointManager:
 
     def leave_evaluation_if_stopping(self) -> None:
         stop = self._state.strategy.any_in_step(self._heartbeat.stop_requested)
-        if stop and self._saved_step == self._trainer.global_step:
+        if stop and (self._saved_batch == self._batch or self._trainer.state.fn != TrainerFn.FITTING):
             self._left_evaluation = True
             raise StopIteration  # Lightning takes this for the end of the data
 
@@ -111,27 +120,30 @@ class CheckpointManager:
         if not self._trainer.sanity_checking:
             self._validation_seconds = time.monotonic() - self._validating_since
 
-    def _all_stop_here(self, step_seconds: float) -> bool:
-        """Steps that have just turned slow must not wait for an agreement that was planned for quick ones."""
-        is_slow = step_seconds > _AGREEMENT_INTERVAL_SECONDS
-        meeting = f"stop/{self.subfolder}/{self._step}"
+    def _all_stop_here(self, batch_seconds: float) -> bool:
+        """Batches that have just turned slow must not wait for an agreement planned for quick ones."""
+        is_slow = batch_seconds > _AGREEMENT_INTERVAL_SECONDS
+        meeting = f"stop/{self.subfolder}/{self._batch}"
         return self._ranks.world == 1 or (is_slow and self._ranks.all_arrive(meeting))
 
-    def _agree(self) -> tuple[bool, bool, bool]:
-        """Whether to stop, whether it is time to save, and whether a validation takes long."""
+    def _agree(self, validation_is_next: bool) -> bool:
+        """Decide whether to save and to stop. Return whether that cannot wait for the end of a step."""
         self._writer.check()
         now = time.monotonic()
-        stop, time_is_up, validation_seconds, step_seconds = self._ranks.all_reduce_max(
-            self._heartbeat.stop_requested,
+        stopping_seconds, time_is_up, validation_seconds, batch_seconds = self._ranks.all_reduce_max(
+            self._heartbeat.stopping_seconds,
             self._ranks.rank == 0 and now - self._saved_at >= self._seconds_between_saves(),
             self._validation_seconds,
-            (now - self._agreed_at) / (self._step - self._agreed_step),
+            (now - self._agreed_at) / (self._batch - self._agreed_batch),
         )
         self._agreed_at = now
-        self._agreed_step = self._step
-        steps_per_interval = int(_AGREEMENT_INTERVAL_SECONDS / max(step_seconds, 1e-6))
-        self._next_agreement = self._step + min(_MOST_STEPS_PER_AGREEMENT, steps_per_interval)
-        return bool(stop), bool(time_is_up), validation_seconds > _LONG_VALIDATION_SECONDS
+        self._agreed_batch = self._batch
+        batches_per_interval = int(_AGREEMENT_INTERVAL_SECONDS / max(batch_seconds, 1e-6))
+        self._next_agreement = self._batch + min(_MOST_BATCHES_PER_AGREEMENT, batches_per_interval)
+        precedes_long_validation = validation_is_next and validation_seconds > _LONG_VALIDATION_SECONDS
+        self._wants_stop = stopping_seconds > 0
+        self._wants_save |= self._wants_stop or bool(time_is_up) or precedes_long_validation
+        return precedes_long_validation or stopping_seconds + batch_seconds > _STEP_WAIT_SECONDS
 
     def _seconds_between_saves(self) -> float:
         settings = self._settings
@@ -139,13 +151,14 @@ class CheckpointManager:
             return settings.checkpoint_every_seconds or math.inf
         return max(_SAVE_INTERVAL_SECONDS, self._saving_seconds / _MOST_SAVING_SHARE)
 
-    def _save(self, mid_epoch: bool) -> None:
+    def _save(self, mid_epoch: bool, has_gradients: bool = False) -> None:
         began = time.monotonic()
         # The timer decides again on resume, so that max-time can be raised.
         should_stop = self._trainer.should_stop and not self._is_out_of_time()
-        self._saved_step = self._trainer.global_step
+        self._saved_step, self._saved_batch, self._wants_save = self._step, self._batch, False
         with self._ranks.stopwatch.timing(Part.CHECKPOINTS):
-            checkpoint, pieces = self._state.capture(mid_epoch, should_stop, self._writer.make_room())
+            staging = self._writer.make_room()
+            checkpoint, pieces = self._state.capture(mid_epoch, should_stop, has_gradients, staging)
             if self._state.strategy.splits_model:
                 self._writer.write_sharded(checkpoint, pieces, self._saved_step, self._ranks)
             elif self._ranks.rank == 0:

@@ -10,9 +10,11 @@ from typing import Any
 
 from lightning_byoc.checkpoints import consistency, reparametrization, shards
 from lightning_byoc.checkpoints.latest import LoadedCheckpoint
+from lightning_byoc.checkpoints.serialization import GRADIENTS
 from lightning_byoc.checkpoints.training_state import TrainingState
 from lightning_byoc.checkpoints.upgrade import upgrade_schedulers
 from lightning_byoc.compat.checkpoints import lottery_tickets, restore_again
+from lightning_byoc.compat.loops import steps_taken
 from lightning_byoc.compat.patching import patch_method
 from lightning_byoc.runtime.protocols import StateDict
 from lightning_byoc.runtime.seeds import derive_seed, seed_all, set_random_state
@@ -93,7 +95,7 @@ class Resume:
     def finish(self) -> None:
         """Reload the weights, the optimizers, the place in the data and the random state."""
         state = self._state
-        self._ranks.print(resuming_line(self._trainer.global_step, self._checkpoint.name))
+        self._ranks.print(resuming_line(steps_taken(self._trainer), self._checkpoint.name))
         timer_expired = self._trainer.should_stop
         state.optimizers.regroup(self._saved["optimizers"], self._content, at_epoch_start=False)
         for kind in state.optimizers.lost_schedulers(self._saved["optimizers"]):
@@ -103,6 +105,7 @@ class Resume:
             )
         restore_again(self._trainer, self._content)
         self._restore_modules()
+        self._restore_gradients()
         state.data_settings.restore(self._this_rank["data_settings"]["latest"], hooks_decide=False)
         state.history.load_state_dict(self._saved["history"])
         state.best.load_state_dict(self._saved["best"] | {"is_own": self._checkpoint.is_own})
@@ -146,6 +149,12 @@ class Resume:
         for name, parameter in model.named_parameters():
             parameter.requires_grad_(self._saved["requires_grad"].get(name, parameter.requires_grad))
         self._state.attributes.load_state_dict(self._this_rank["attributes"])
+
+    def _restore_gradients(self) -> None:
+        gradients = self._state.strategy.own_part(self._content[GRADIENTS])
+        for name, parameter in self._trainer.lightning_module.named_parameters():
+            if name in gradients:
+                parameter.grad = gradients[name].to(parameter.device, copy=True)
 
     def _restore_epoch(self) -> None:
         bookmarks = self._this_rank["bookmarks"] if self._is_same_cluster else []

@@ -18,6 +18,8 @@ from lightning_byoc.sagemaker.failure import JobError
 
 # A checkpoint is Lightning's, with the container's own state under this key.
 OWN_KEY = "lightning_byoc"
+# The gradients that have yet to be applied are a section of their own, because they are as large as weights.
+GRADIENTS = "lightning_byoc_gradients"
 _KIND = "__byoc_kind__"
 _SCALARS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
 _MAPPINGS = (dict, OrderedDict, Counter)

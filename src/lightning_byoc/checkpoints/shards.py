@@ -21,7 +21,7 @@ from torch.distributed.tensor import DTensor
 
 from lightning_byoc.checkpoints.file_names import shard_name
 from lightning_byoc.checkpoints.host_files import HostFiles
-from lightning_byoc.checkpoints.serialization import OWN_KEY, raw_bytes
+from lightning_byoc.checkpoints.serialization import GRADIENTS, OWN_KEY, raw_bytes
 from lightning_byoc.checkpoints.staging import copy_to_cpu
 from lightning_byoc.runtime.distributed import DistContext
 from lightning_byoc.runtime.protocols import StateDict
@@ -45,7 +45,7 @@ class StoredTensor:
 
 
 def map_large_parts(checkpoint: StateDict, change: Callable[[str, Any], Any]) -> StateDict:
-    """A copy in which `change` has replaced each weight, best weight and optimizer state, given its key."""
+    """A copy in which `change` has replaced each weight, gradient and optimizer state, given its key."""
 
     def changed(prefix: str, values: Any) -> Any:
         if not isinstance(values, dict):
@@ -57,6 +57,8 @@ def map_large_parts(checkpoint: StateDict, change: Callable[[str, Any], Any]) ->
     result = checkpoint | {"state_dict": changed("weights", checkpoint["state_dict"])}
     if states := checkpoint.get("optimizer_states"):
         result["optimizer_states"] = [changed(f"optimizer-{n}", it) for n, it in enumerate(states)]
+    if gradients := checkpoint.get(GRADIENTS):
+        result[GRADIENTS] = changed("gradients", gradients)
     if own := checkpoint.get(OWN_KEY):
         result[OWN_KEY] = own | {"best": own["best"] | {"weights": changed("best", own["best"]["weights"])}}
     return result

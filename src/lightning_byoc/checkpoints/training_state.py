@@ -14,7 +14,7 @@ from lightning_byoc.checkpoints.data_settings import DataSettings
 from lightning_byoc.checkpoints.fingerprint import Fingerprint
 from lightning_byoc.checkpoints.model_state import is_saveable
 from lightning_byoc.checkpoints.optimizers import OptimizerState
-from lightning_byoc.checkpoints.serialization import OWN_KEY, plain_hyperparameters, to_plain
+from lightning_byoc.checkpoints.serialization import GRADIENTS, OWN_KEY, plain_hyperparameters, to_plain
 from lightning_byoc.checkpoints.staging import StagingBuffer, copy_to_cpu
 from lightning_byoc.checkpoints.upgrade import CHECKPOINT_VERSION
 from lightning_byoc.compat.checkpoints import dump_checkpoint, lottery_tickets
@@ -74,15 +74,18 @@ class TrainingState:
         return serialization.tensor_bytes([self.trainer.lightning_module.state_dict(), *optimizers])
 
     def capture(
-        self, mid_epoch: bool, should_stop: bool, staging: StagingBuffer
+        self, mid_epoch: bool, should_stop: bool, has_gradients: bool, staging: StagingBuffer
     ) -> tuple[StateDict, deque[Tensor]]:
         """The checkpoint, which only rank 0 gets, and this rank's pieces of a split model."""
         model = self.trainer.lightning_module
         splits_model = self.strategy.splits_model
         this_rank = self._rank_state()
         checkpoint = self._lightning_checkpoint()
+        # Under manual optimization, only the model knows whether it still needs them.
+        needed = model.named_parameters() if has_gradients or not model.automatic_optimization else ()
+        checkpoint[GRADIENTS] = {name: it.grad for name, it in needed if it.grad is not None}
         if self.ranks.world > 1:
-            weights = ["state_dict"] if splits_model else dict(model.named_parameters())
+            weights = ["state_dict", GRADIENTS] if splits_model else dict(model.named_parameters())
             differing = consistency.differences(checkpoint, {*_SHARED, *weights}, self.ranks)
             this_rank["differences"] = to_plain(differing, snapshot=copy_to_cpu)
         if self.strategy.has_replicas:

@@ -4,7 +4,7 @@ Checkpoint formats 1 and 2 gained keys while their numbers stayed the same, so t
 """
 
 from lightning_byoc.checkpoints.optimizers import OptimizerState
-from lightning_byoc.checkpoints.serialization import OWN_KEY
+from lightning_byoc.checkpoints.serialization import GRADIENTS, OWN_KEY
 from lightning_byoc.runtime.protocols import StateDict
 from lightning_byoc.sagemaker.metric_names import mode_by_name
 
@@ -33,7 +33,7 @@ def upgrade_checkpoint(checkpoint: StateDict) -> StateDict:
     mode = mode_by_name(saved["fingerprint"]["monitor"]) or saved["fingerprint"]["monitor-mode"]
     own["best"] = {"mode": mode, "model_state": {}, "scores_average": False, "data": None, **saved["best"]}
     own["ranks"] = [_upgrade_rank(rank) for rank in saved["ranks"]]
-    return checkpoint | {OWN_KEY: own}
+    return checkpoint | {OWN_KEY: own, GRADIENTS: {}}
 
 
 def _upgrade_rank(rank: StateDict) -> StateDict:

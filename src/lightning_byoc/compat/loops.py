@@ -164,6 +164,13 @@ def batches_done_in_epoch(trainer: Trainer) -> int:
     return batch_index(trainer) + 1 if epochs.ready > epochs.completed else 0
 
 
+def steps_taken(trainer: Trainer) -> int:
+    """`global_step` stays 0 if a model steps a plain optimizer, or none. Each batch then counts as a step."""
+    if trainer.global_step or trainer.lightning_module.automatic_optimization:
+        return trainer.global_step
+    return trainer.fit_loop.epoch_loop.batch_progress.total.completed
+
+
 def steps_left(trainer: Trainer) -> float:
     """Infinite if the Trainer has no limit in steps, and the length of an epoch is not known."""
     left = [trainer.max_steps - trainer.global_step] if trainer.max_steps > 0 else []

@@ -10,7 +10,7 @@ from typing import Any
 from lightning.pytorch.callbacks import Timer
 from lightning.pytorch.loggers.logger import DummyLogger, Logger
 
-from lightning_byoc.compat.loops import epoch_is_ending, steps_left
+from lightning_byoc.compat.loops import epoch_is_ending, steps_left, steps_taken
 from lightning_byoc.compat.trainer import callbacks_of
 from lightning_byoc.runtime import device
 from lightning_byoc.runtime.protocols import StateDict
@@ -143,7 +143,7 @@ class MetricsReporter:
         metric_files.write_table([*chain(*self.tables)], self._job.output_data_dir)
         metric_files.draw_curves(self.rows, self._job.output_data_dir)
         if stopped:
-            step = self._trainer.global_step
+            step = steps_taken(self._trainer)
             self._ranks.print(f"Stopped at step {step}. Starting the job again continues from there.")
         for tracker in self._trackers:
             tracker.finalize("KILLED" if stopped else "success")

@@ -15,6 +15,7 @@ from lightning_byoc.checkpoints.manager import CheckpointManager, Stopped
 from lightning_byoc.checkpoints.resume import Resume
 from lightning_byoc.checkpoints.training_state import TrainingState
 from lightning_byoc.compat.checkpoints import repair_spike_detection
+from lightning_byoc.compat.loops import steps_taken
 from lightning_byoc.compat.patching import patch_method
 from lightning_byoc.compat.trainer import callbacks_of, is_tuning, set_callbacks
 from lightning_byoc.runtime.protocols import JobStrategy
@@ -170,13 +171,14 @@ class Run(Callback):
         self.reporter.count_batch()
 
     def after_batch(self, validation_is_next: bool) -> None:
-        if self._is_active and self.checkpoints.has_stepped:
+        if self._is_active:
             self.worker.heartbeat.steps[self.worker.heartbeat.local_rank] = self._job_step
-            self.checkpoints.after_step(validation_is_next, self.probe.after_step(self._job_step))
+            expects_stop = self.checkpoints.has_stepped and self.probe.after_step(self._job_step)
+            self.checkpoints.after_batch(validation_is_next, expects_stop)
 
     @property
     def _job_step(self) -> int:
-        return self.steps_before + self.trainer.global_step
+        return self.steps_before + steps_taken(self.trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, model: LightningModule) -> None:
         self._end_epoch("train")

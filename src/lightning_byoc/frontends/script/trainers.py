@@ -19,6 +19,7 @@ from lightning_byoc.checkpoints.fingerprint import Fingerprint
 from lightning_byoc.checkpoints.latest import fit_subfolder
 from lightning_byoc.checkpoints.manager import Stopped
 from lightning_byoc.compat import trainer as compat
+from lightning_byoc.compat.loops import steps_taken
 from lightning_byoc.frontends.script import trainer_arguments
 from lightning_byoc.frontends.script.checkpoint_files import CheckpointFiles
 from lightning_byoc.frontends.script.export import ScriptExport
@@ -157,7 +158,7 @@ class ScriptTrainers:
             seed_all(derive_seed(self._seed, "after", self._calls))
             self._last_reseed = torch.initial_seed()
         if fits:
-            self._steps += trainer.global_step
+            self._steps += steps_taken(trainer)
             self.export = ScriptExport(run, files, self._constructors)
             files.share()
         self._worker.heartbeat.nothing_to_save()
