@@ -15,6 +15,7 @@ from lightning_byoc.compat.trainer import datamodule_of
 from lightning_byoc.runtime.protocols import StateDict
 from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.sagemaker.model_folder import STATE
+from lightning_byoc.sagemaker.secret_values import masked
 
 # The sections of a checkpoint that only training needs.
 _TRAINING_ONLY = ("state_dict", "loops", "current_model_state", "averaging_state")
@@ -35,7 +36,7 @@ def capture_model_state(trainer: Trainer, checkpoint: StateDict | None = None) -
         data_state := checkpoint.get(type(data).__qualname__) if checkpoint else data.state_dict()
     ):
         state[type(data).__qualname__] = data_state
-    state["hyper_parameters"] = {name: it for name, it in model.hparams.items() if is_saveable(it)}
+    state["hyper_parameters"] = masked({name: it for name, it in model.hparams.items() if is_saveable(it)})
     copy: StateDict = from_plain(to_plain(state, snapshot=copy_to_cpu))
     return copy
 

@@ -1,4 +1,7 @@
-"""Checkpoints hold only what `torch.load(weights_only=True)` accepts, so opening one runs no code."""
+"""Checkpoints hold only what `torch.load(weights_only=True)` accepts, so opening one runs no code.
+
+Nor do they hold the job's secrets. Each has a stand-in, for which a restart puts the value back.
+"""
 
 import copy
 import inspect
@@ -15,6 +18,8 @@ import torch
 from lightning.fabric.utilities.data import AttributeDict
 
 from lightning_byoc.sagemaker.failure import JobError
+from lightning_byoc.sagemaker.known_secrets import with_secrets, with_stand_ins
+from lightning_byoc.sagemaker.secret_values import masked
 
 # A checkpoint is Lightning's, with the container's own state under this key.
 OWN_KEY = "lightning_byoc"
@@ -39,7 +44,7 @@ def to_plain(value: Any, where: str = "checkpoint", snapshot: Snapshot | None = 
     if isinstance(value, torch.Tensor):
         return snapshot(value) if snapshot else value
     if type(value) in _SCALARS:
-        return value
+        return with_stand_ins(value) if type(value) is str else value
     if type(value) in _MAPPINGS:
         items = {inner(key): inner(it, where=f"{where}[{key!r}]") for key, it in value.items()}
         return _refilled(value, items)
@@ -52,7 +57,7 @@ def to_plain(value: Any, where: str = "checkpoint", snapshot: Snapshot | None = 
         case np.generic():
             return inner(value.item())
         case Path():
-            return {_KIND: "path", "text": str(value)}
+            return {_KIND: "path", "text": inner(str(value))}
         case deque():
             return {_KIND: "deque", "items": inner(list(value)), "maxlen": value.maxlen}
         case defaultdict():
@@ -79,7 +84,7 @@ def plain_hyperparameters(hyperparameters: Mapping[str, Any]) -> dict[str, Any]:
     for name, value in hyperparameters.items():
         with suppress(Unsaveable):
             plain[name] = _builtin(value)
-    return plain
+    return dict(masked(plain))
 
 
 def _builtin(value: Any) -> Any:
@@ -90,7 +95,7 @@ def _builtin(value: Any) -> Any:
         return kind(map(_builtin, value))
     if isinstance(value, np.ndarray):
         raise Unsaveable("an array would reach the constructor in its saved form.")
-    return str(value) if isinstance(value, Path) else to_plain(value)
+    return str(value) if isinstance(value, Path) or type(value) is str else to_plain(value)
 
 
 def tensor_bytes(value: Any) -> int:
@@ -108,19 +113,19 @@ def from_plain(value: Any) -> Any:
     if type(value) in _SEQUENCES:
         return type(value)(map(from_plain, value))
     if type(value) not in _MAPPINGS:
-        return value
+        return with_secrets(value) if type(value) is str else value
     match value.get(_KIND):
         case "array":
             return np.load(io.BytesIO(value["npy"].numpy()), allow_pickle=False)
         case "path":
-            return Path(value["text"])
+            return Path(from_plain(value["text"]))
         case "deque":
             return deque(from_plain(value["items"]), value["maxlen"])
         case "defaultdict":
             return defaultdict(_FACTORIES.get(value["factory"]), from_plain(value["items"]))
         case "attributes":
             return AttributeDict(from_plain(value["items"]))
-    return _refilled(value, {key: from_plain(item) for key, item in value.items()})
+    return _refilled(value, {from_plain(key): from_plain(item) for key, item in value.items()})
 
 
 def _refilled(mapping: Any, items: dict[Any, Any]) -> Any:

@@ -5,12 +5,13 @@ import itertools
 import re
 import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from lightning_byoc.client.source_files import source_files
 from lightning_byoc.sagemaker import flags
 from lightning_byoc.sagemaker.archives import pack
+from lightning_byoc.sagemaker.aws_secrets import secret_variables
 from lightning_byoc.sagemaker.cluster import Group
 from lightning_byoc.sagemaker.command import COMMAND_KEY, Command
 from lightning_byoc.sagemaker.failure import JobError
@@ -29,6 +30,8 @@ class Request:
     source_dir: Path | None
     source: Mapping[str, Path]
     groups: tuple[Group, ...] = ()
+    # For the hosts' environment.
+    variables: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def host_names(self) -> list[str]:
@@ -94,6 +97,7 @@ def read_request(
         folder,
         source,
         groups,
+        secret_variables(options.aws_secret),
     )
 
 

@@ -99,6 +99,7 @@ class SimulatedHost:
             env={
                 **variables,
                 **os.environ,
+                **self._request.variables,
                 "MASTER_PORT": str(port),
                 "TRAINING_JOB_NAME": job_name,
                 "SAGEMAKER_BASE_DIR": str(self.root),

@@ -26,9 +26,10 @@ from lightning_byoc.runtime.seeds import seed_all
 from lightning_byoc.sagemaker.changes import RESULT_SETTINGS
 from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.sagemaker.job import Job
+from lightning_byoc.sagemaker.known_secrets import MASK
 from lightning_byoc.sagemaker.model_folder import read_model_config
 from lightning_byoc.sagemaker.scoring import MODEL_CHANNEL, SCORING_TASKS, scored_channel
-from lightning_byoc.sagemaker.secret_values import MASK, masked_hyperparameters
+from lightning_byoc.sagemaker.secret_values import masked_hyperparameters
 from lightning_byoc.sagemaker.settings import SETTING_FIELDS, Settings
 from lightning_byoc.sagemaker.values import as_text, canonical, convert
 

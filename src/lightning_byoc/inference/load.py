@@ -24,8 +24,8 @@ from lightning_byoc.inference.script_code import ScriptCode
 from lightning_byoc.inference.signatures import parameters_of
 from lightning_byoc.runtime.protocols import StateDict
 from lightning_byoc.sagemaker.failure import JobError
+from lightning_byoc.sagemaker.known_secrets import MASK
 from lightning_byoc.sagemaker.model_folder import WEIGHTS, open_model, read_model_config
-from lightning_byoc.sagemaker.secret_values import MASK
 from lightning_byoc.sagemaker.values import canonical, convert
 
 

@@ -34,7 +34,7 @@ def write_description(
     """
     if masked(config) is not config:
         say("The export holds no secrets. Give them to load_model by name if the model needs them.")
-    model_state, config, exact = _without_secrets(model_state), masked(config), masked(exact)
+    config, exact = masked(config), masked(exact)
     for relative, source in code.items():
         (folder / "code" / relative).parent.mkdir(parents=True, exist_ok=True)
         with unless_deleted(source):
@@ -51,10 +51,6 @@ def write_description(
     version = FORMAT_VERSION if needs_state else 1
     config = {"format_version": version, "finished": False, **config, "extra_state": extra_state}
     write_model_config(folder, _as_json(config))
-
-
-def _without_secrets(model_state: StateDict) -> StateDict:
-    return model_state | {key: masked(it) for key, it in model_state.items() if key == "hyper_parameters"}
 
 
 def changed_by_json(arguments: Mapping[str, Any], owner: type) -> dict[str, Any]:

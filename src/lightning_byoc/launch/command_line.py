@@ -17,6 +17,7 @@ class CommandLine:
         flags.add_output_dir(parser)
         self.arguments = arguments
         self._options, self._words = parser.parse_known_args(arguments)
+        self.aws_secrets: list[str] = self._options.aws_secret
         sagemaker_root = find_root()
         self.on_laptop = sagemaker_root is None
         self.root: Path = sagemaker_root or self._options.output_dir

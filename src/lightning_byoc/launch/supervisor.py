@@ -18,16 +18,19 @@ import psutil
 from lightning_byoc.launch.command_line import CommandLine
 from lightning_byoc.launch.coordinator import HostStatus, JobState
 from lightning_byoc.launch.environment import job_variables
+from lightning_byoc.launch.masked_log import masked_log
 from lightning_byoc.launch.peers import PeerConnection, connect_to_peers
 from lightning_byoc.launch.plan import Plan, launch_settings, make_plan
 from lightning_byoc.launch.source import fetch_source, hand_over, has_own_launcher
 from lightning_byoc.launch.workers import Workers
 from lightning_byoc.report.recorder import Recorder
 from lightning_byoc.runtime.heartbeat import SETUP_SECONDS
+from lightning_byoc.sagemaker.aws_secrets import read_aws_secrets, secret_variables
 from lightning_byoc.sagemaker.cluster import REHEARSAL_VARIABLE, Cluster
 from lightning_byoc.sagemaker.failure import Failure, JobError, print_traceback
 from lightning_byoc.sagemaker.job import Job, failure_file
-from lightning_byoc.sagemaker.secret_values import without_secrets
+from lightning_byoc.sagemaker.known_secrets import known_secrets, remember_secrets
+from lightning_byoc.sagemaker.secret_values import find_secrets
 from lightning_byoc.sagemaker.settings import Settings
 from lightning_byoc.worker import Work
 
@@ -69,10 +72,12 @@ class Supervisor:
         if failure_file(self._command.root).is_file():
             failure_file(self._command.root).unlink()
         self._recorder.begin(job := self._command.read_job(cluster))
+        remember_secrets(find_secrets(job.hyperparameters, os.environ))
         self._job = job = fetch_source(job, self._scratch)
         self._settings = launch_settings(job)
         if has_own_launcher(job):
             hand_over(job, self._command.arguments, self._stop.is_set())
+        self._guard_secrets(job)
         # These come before the name look-ups begin, for which `set_variable` would have to wait.
         os.environ.update(job_variables(job, self._scratch))
         self._peers = connect_to_peers(cluster)
@@ -116,6 +121,15 @@ class Supervisor:
     @property
     def exit_status(self) -> int:
         return EXIT_STATUS[self._state.outcome or "failed"]
+
+    def _guard_secrets(self, job: Job) -> None:
+        fetched = read_aws_secrets(os.environ | secret_variables(self._command.aws_secrets))
+        os.environ.update(fetched)
+        # Whatever their names are, these are secrets.
+        remember_secrets(find_secrets({}, {f"{name}_SECRET": value for name, value in fetched.items()}))
+        # A laptop's screen is no log, and its progress bar needs the terminal itself.
+        if known_secrets() and not (job.on_laptop and sys.stdout.isatty()):
+            self._cleanup.enter_context(masked_log())
 
     def _make_plan(self, job: Job) -> None:
         try:
@@ -177,8 +191,6 @@ class Supervisor:
     def _report(self) -> None:
         root, failure = self._command.root, self._state.failure
         if failure:
-            given = self._job.hyperparameters if self._job else {}
-            failure = replace(failure, cause=without_secrets(failure.cause, given))
             failure.report(failure_file(root))
         else:
             where = f" Results are in {root}" if self._command.on_laptop else ""

@@ -21,6 +21,7 @@ from multiprocessing.connection import Connection, wait
 from typing import Any
 
 from lightning_byoc.sagemaker.failure import Failure, JobError, print_traceback
+from lightning_byoc.sagemaker.known_secrets import known_secrets, remember_secrets
 
 _STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT}
 _SIGNAL_HINTS = {signal.SIGKILL: ", which usually means that it ran out of memory"}
@@ -65,7 +66,8 @@ class WorkerProcess:
         self._returned_at: float | None = None
         self._results, results = _CONTEXT.Pipe(duplex=False)
         self._stacks, stacks = _CONTEXT.Pipe(duplex=False)
-        self._process = _CONTEXT.Process(target=_run, args=(work, variables, host, rank, results, stacks))
+        arguments = (work, variables, known_secrets(), host, rank, results, stacks)
+        self._process = _CONTEXT.Process(target=_run, args=arguments)
         self._process.start()
         results.close()
         stacks.close()
@@ -146,6 +148,7 @@ def ending(code: int) -> str:
 def _run(
     work: Callable[[], Any],
     variables: Mapping[str, str],
+    secrets: Mapping[str, str],
     host: str,
     rank: int | None,
     results: Connection,
@@ -158,6 +161,7 @@ def _run(
     faulthandler.enable(stacks.fileno())
     faulthandler.register(signal.SIGUSR1, stacks.fileno())
     os.environ.update(variables)
+    remember_secrets(secrets)
     if SITE_VARIABLE in variables:
         site.addsitedir(variables[SITE_VARIABLE])  # an editable install needs its .pth file read
     tempfile.tempdir = None  # so that TMPDIR is read again

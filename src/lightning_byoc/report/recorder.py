@@ -20,7 +20,7 @@ from lightning_byoc.runtime.heartbeat import Heartbeat
 from lightning_byoc.runtime.stopwatch import Part, Stopwatch
 from lightning_byoc.sagemaker.cluster import Cluster
 from lightning_byoc.sagemaker.job import Job
-from lightning_byoc.sagemaker.secret_values import masked_hyperparameters, without_secrets
+from lightning_byoc.sagemaker.secret_values import masked_hyperparameters
 
 # Reading the memory of large processes takes milliseconds, and a change of usage is sent to another host.
 _SAMPLE_SECONDS = 5
@@ -61,13 +61,13 @@ class Recorder:
 
     def workers_restart(self, cause: str, reached: int) -> None:
         self._steps_before, self._first_step = self._steps_taken, -1
-        self._history.earlier.restarts.append(Restart(self._shown(cause), reached))
+        self._history.earlier.restarts.append(Restart(cause, reached))
 
     def end(self, outcome: str, failure: str) -> None:
         if outcome == "finished":
             self._history.forget()
         elif self._usage and self._first_step >= 0:
-            ending = self._shown(failure).partition("\n")[0] or "The job was stopped."
+            ending = failure.partition("\n")[0] or "The job was stopped."
             self._save_history(self._usage, ending)
             self._history.flush()
 
@@ -83,7 +83,7 @@ class Recorder:
         run = RunRecord(
             job.name if job else "local",
             outcome,
-            self._shown(failure),
+            failure,
             _settings(job) if job else {},
             dict(zip(TITLES.values(), seconds, strict=True)),
             list(hosts),
@@ -117,9 +117,6 @@ class Recorder:
     def _save_history(self, own: HostUsage, ending: str | None) -> None:
         seconds = self._mean_seconds([own, *self.other_hosts])
         self._history.save(seconds, self._step, self._steps_taken, ending)
-
-    def _shown(self, text: str) -> str:
-        return without_secrets(text, self._job.hyperparameters) if self._job else text
 
     def _measure(self, cluster: Cluster) -> HostUsage:
         watches = (self._heartbeat.stopwatches if self._heartbeat else []) or [Stopwatch(self.began)]

@@ -8,6 +8,7 @@ import traceback
 from dataclasses import dataclass
 from pathlib import Path
 
+from lightning_byoc.sagemaker.known_secrets import without_secrets
 from lightning_byoc.sagemaker.log_lines import harmless
 
 REASON_LIMIT = 1024
@@ -79,7 +80,9 @@ def _with_causes(error: BaseException) -> str:
     chain = [error]
     while (cause := chain[-1].__cause__) and cause not in chain:
         chain.append(cause)
-    own, *causes = (f"{type(it).__name__}: {_without_inner_traceback(str(it))}{_hint(it)}" for it in chain)
+    # Before they are cut, because half a secret would not be recognised.
+    texts = (f"{type(it).__name__}: {_without_inner_traceback(str(it))}{_hint(it)}" for it in chain)
+    own, *causes = map(without_secrets, texts)
     if not causes or (str(chain[-1]) and str(chain[-1]) in own):
         return own
     first_line, newline, rest = own.partition("\n")
@@ -98,7 +101,7 @@ def _is_secondary(cause: str) -> bool:
 
 def _sendable(text: str) -> str:
     """Short enough for a heartbeat, and free of the surrogates that undecodable file names carry."""
-    return text[:REASON_LIMIT].encode(errors="backslashreplace").decode()
+    return without_secrets(text)[:REASON_LIMIT].encode(errors="backslashreplace").decode()
 
 
 def _without_inner_traceback(message: str) -> str:

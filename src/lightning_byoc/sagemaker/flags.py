@@ -41,7 +41,13 @@ def job_parser(command: str, description: str) -> ArgumentParser:
     )
     channel = "an input, such as train=./mnist"
     parser.add_argument("--channel", action="append", default=[], metavar="NAME=DIR", help=channel)
+    add_aws_secret(parser)
     return parser
+
+
+def add_aws_secret(parser: ArgumentParser) -> None:
+    reads = "the job reads the variable NAME from the secret ID in Secrets Manager"
+    parser.add_argument("--aws-secret", action="append", default=[], metavar="NAME=ID", help=reads)
 
 
 def add_output_dir(parser: ArgumentParser) -> None:

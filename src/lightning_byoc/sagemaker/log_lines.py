@@ -4,6 +4,8 @@ import math
 import re
 from collections.abc import Mapping
 
+from lightning_byoc.sagemaker.known_secrets import without_secrets
+
 OBJECTIVE = "Train Loss"
 PROGRESS_SECONDS = 30
 _METRICS = {
@@ -84,8 +86,8 @@ def time_left_field(seconds: float) -> str:
 
 
 def harmless(text: str) -> str:
-    """A file's name or an error's message must not look like a metric to SageMaker's regexes."""
-    return _LIKE_A_METRIC.sub(" = ", text)
+    """A file's name or an error's message must neither show a secret nor look like a metric."""
+    return _LIKE_A_METRIC.sub(" = ", without_secrets(text))
 
 
 def say(line: str) -> None:

@@ -20,7 +20,7 @@ def by_canonical_name(written: Mapping[str, str]) -> dict[str, str]:
     for name, text in written.items():
         earlier = values.setdefault(canonical(name), text)
         if unquote(earlier) != unquote(text):
-            raise JobError(f"hyperparameter '{canonical(name)}' is given twice, as {earlier!r} and {text!r}.")
+            raise JobError(f"hyperparameter '{canonical(name)}' is given twice, with different values.")
     return values
 
 

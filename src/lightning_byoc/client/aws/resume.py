@@ -25,6 +25,7 @@ def main(arguments: Sequence[str]) -> int:
     parser = named_job_parser("resume", "Start a new job from an earlier job's checkpoints.")
     parser.epilog = "Any other --name value changes a hyperparameter, such as --epochs 20."
     parser.add_argument("--hosts", type=flags.positive, help="how many instances")
+    flags.add_aws_secret(parser)
     training_job.add_request_flags(parser)
     training_job.add_sending_flags(parser)
     options, words = parser.parse_known_args(arguments)

@@ -17,11 +17,13 @@ from lightning_byoc.client.aws.api_model import merge, request_shape, validate
 from lightning_byoc.client.aws.sdk_defaults import SdkDefaults, read_sdk_defaults
 from lightning_byoc.client.request import Request, read_request
 from lightning_byoc.sagemaker import flags
+from lightning_byoc.sagemaker.aws_secrets import AWS_SECRET_PREFIX, secret_variables
 from lightning_byoc.sagemaker.cluster import Group
 from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.sagemaker.job import SOURCE_CHANNEL, V3_ADVICE
 from lightning_byoc.sagemaker.log_lines import metric_definitions
-from lightning_byoc.sagemaker.values import canonical
+from lightning_byoc.sagemaker.secret_values import find_secrets
+from lightning_byoc.sagemaker.values import by_canonical_name, canonical
 
 ECR_IMAGE = re.compile(
     r"(?P<account>\d{12})\.dkr[.-]ecr[\w-]*\.(?P<region>[\w-]+)\.[\w.-]+/(?P<repository>[^:@]+)"
@@ -86,7 +88,7 @@ def from_flags(options: argparse.Namespace) -> dict[str, Any]:
             "TrainingInputMode": options.input_mode,
             "MetricDefinitions": metrics,
         },
-        "Environment": dict(map(_variable, options.env)),
+        "Environment": dict(map(_variable, options.env)) | secret_variables(options.aws_secret),
         "ResourceConfig": {
             "InstanceType": options.instance_type,
             "InstanceCount": options.hosts,
@@ -205,6 +207,7 @@ def completed(parameters: dict[str, Any], asked: Mapping[str, Any]) -> dict[str,
                 "a warm pool cannot hold spot instances. Leave out --spot or KeepAlivePeriodInSeconds."
             )
     _check_disks(resources, asked.get("ResourceConfig", {}))
+    _check_secrets(parameters)
     algorithm = parameters.get("AlgorithmSpecification", {})
     start = " ".join([*algorithm.get("ContainerEntrypoint", []), *algorithm.get("ContainerArguments", [])])
     if re.match(r"(\S*/)?(ba)?sh\s+-\w*c\s", start) and not re.search(r"\bexec\s", start):
@@ -212,6 +215,17 @@ def completed(parameters: dict[str, Any], asked: Mapping[str, Any]) -> dict[str,
     parameters = {key: value for key, value in parameters.items() if value not in ({}, [])}
     validate(parameters, request_shape("CreateTrainingJob"))
     return parameters
+
+
+def _check_secrets(parameters: dict[str, Any]) -> None:
+    variables = parameters.get("Environment", {})
+    for name in [it.removeprefix(AWS_SECRET_PREFIX) for it in variables if it.startswith(AWS_SECRET_PREFIX)]:
+        if parameters.get("EnableNetworkIsolation"):
+            raise JobError(f"a job with EnableNetworkIsolation cannot read {name} from Secrets Manager.")
+        variables.pop(name, None)  # the secret takes its place, so the request need not hold it
+    if found := find_secrets(by_canonical_name(parameters.get("HyperParameters", {})), variables):
+        names = ", ".join(dict.fromkeys(name.rpartition(" ")[0] for name in found))
+        warn(f"whoever may describe the job can read the secret in {names}. Use --aws-secret NAME=ID.")
 
 
 def _check_disks(resources: dict[str, Any], asked: Mapping[str, Any]) -> None:
