@@ -12,10 +12,10 @@ from lightning_byoc.compat.trainer import distributes_samplers
 from lightning_byoc.data.batches import BatchWeight
 from lightning_byoc.data.distribute import distribute
 from lightning_byoc.data.loaders import IndexedLoader, Loader
-from lightning_byoc.data.moved_folder import with_moved_folder
 from lightning_byoc.data.view import users_own
 from lightning_byoc.runtime.distributed import DistContext
 from lightning_byoc.runtime.extension import extensions_of
+from lightning_byoc.runtime.moved_folder import with_moved_folder
 from lightning_byoc.runtime.protocols import StateDict
 from lightning_byoc.runtime.seeds import derive_seed, seeded
 from lightning_byoc.sagemaker.failure import JobError

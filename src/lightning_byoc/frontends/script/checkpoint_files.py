@@ -12,8 +12,8 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_byoc.checkpoints.model_state import is_saveable
 from lightning_byoc.compat.patching import patch_method
-from lightning_byoc.data.moved_folder import with_moved_folder
 from lightning_byoc.runtime.distributed import DistContext
+from lightning_byoc.runtime.moved_folder import with_moved_folder
 from lightning_byoc.runtime.protocols import StateDict
 from lightning_byoc.runtime.stopwatch import Part
 from lightning_byoc.sagemaker.archives import version_of

@@ -16,6 +16,7 @@ from lightning import Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 
 from lightning_byoc.checkpoints.fingerprint import Fingerprint
+from lightning_byoc.checkpoints.kept_files import KeptFiles
 from lightning_byoc.checkpoints.latest import fit_subfolder
 from lightning_byoc.checkpoints.manager import Stopped
 from lightning_byoc.compat import trainer as compat
@@ -24,7 +25,6 @@ from lightning_byoc.frontends.script import trainer_arguments
 from lightning_byoc.frontends.script.checkpoint_files import CheckpointFiles
 from lightning_byoc.frontends.script.export import ScriptExport
 from lightning_byoc.frontends.script.guards import OWN_PROCESSES
-from lightning_byoc.frontends.script.kept_files import KeptFiles
 from lightning_byoc.inference.construction import ConstructorLog
 from lightning_byoc.runtime.distributed import DistContext, outside_a_job
 from lightning_byoc.runtime.extension import extensions_of
