@@ -176,7 +176,7 @@ def test_an_archive_that_would_fill_the_disk_is_refused_by_its_header(tmp_path):
 def test_a_table_of_digits_follows_its_header(name, monkeypatch):
     pixels = np.random.default_rng(0).integers(0, 256, (2, 784))
     order = sorted(range(784), key=name)
-    rows = [["label", *map(name, order)], *([7, *digit[order]] for digit in pixels)]
+    rows = [["Two digits"], [], ["label", *map(name, order)], *([7, *digit[order]] for digit in pixels)]
     body = "".join(",".join(map(str, row)) + ",\n" for row in rows).encode()
     np.testing.assert_allclose(decode_digits(body, CSV).reshape(2, 784), pixels / 255, rtol=1e-6)
     with pytest.raises(ValueError, match="once each"):

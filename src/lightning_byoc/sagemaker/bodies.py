@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 import json
 import os
 import re
@@ -54,7 +55,10 @@ def numeric_table(body: bytes) -> tuple[list[str], list[list[str]]]:
     if all(len(row) == 1 for row in rows):
         rows = [row if _is_number(row[0]) else re.split("[;\t]", row[0]) for row in rows]
     rows = [row[:-1] if row[1:] and not row[-1].strip() else row for row in rows]
-    has_header = rows[1:] and any(rows[0]) and not any(map(_is_number, rows[0]))
+    words = list(itertools.takewhile(lambda row: not any(map(_is_number, row)), rows))
+    # A title above the header fills fewer cells.
+    rows = rows[max(range(len(words)), key=lambda it: sum(map(bool, words[it])), default=0) :]
+    has_header = rows[1:] and words and any(rows[0])
     return (rows[0], rows[1:]) if has_header else ([], rows)
 
 
