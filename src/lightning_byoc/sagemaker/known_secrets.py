@@ -1,9 +1,12 @@
 """The values of this job's secrets, which every process of a host knows, and what stands in for them."""
 
+import html
+import itertools
 import json
+import os
 import re
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
 from urllib.parse import quote, quote_plus
 
@@ -13,6 +16,13 @@ URL_PASSWORD = re.compile(r"(://[^\s:/?#@]*:)([^\s/?#\"']+)(?=@)")
 SHORTEST = 6
 # An error may quote only the start of a long value.
 _RECOGNISED_START = 24
+_ESCAPES: dict[str, Callable[[str], str]] = {
+    "json": lambda text: json.dumps(text)[1:-1],
+    "python": lambda text: repr(f'{text}"')[1:-2],
+    "shell": lambda text: text.replace("'", "'\"'\"'"),
+    "yaml": lambda text: text.replace("'", "''"),
+    "quoted yaml": lambda text: _in_yamls_style(json.dumps(text)[1:-1]),
+}
 
 # Each value, by where it came in.
 _known: dict[str, str] = {}
@@ -38,11 +48,14 @@ def without_secrets(text: str) -> str:
 @cache
 def stand_ins() -> dict[str, str]:
     """For data, where a restart puts the value back. A plain word or a number may be data, and has none."""
-    return {
-        value: f"masked-{zlib.crc32(name.encode(errors='replace')):08x}"
-        for name, value in sorted(_known.items(), key=lambda it: -len(it[1]))
+    names = {
+        spelling: f"{name} {how}"
+        for name, value in _known.items()
         if not _is_ordinary(value)
+        for spelling, how in _spellings(value).items()
     }
+    longest_first = sorted(names, key=len, reverse=True)
+    return {it: f"masked-{zlib.crc32(os.fsencode(names[it])):08x}" for it in longest_first}
 
 
 def with_stand_ins(text: str) -> str:
@@ -57,17 +70,30 @@ def with_secrets(text: str) -> str:
     return text
 
 
+def _in_yamls_style(escaped: str) -> str:
+    return re.sub(r"(?<=\\u)\w{4}", lambda digits: digits[0].upper(), escaped).replace("\\u00", "\\x")
+
+
 def _is_ordinary(value: str) -> bool:
     return len(value) < 8 or (len(value) < 12 and (value.isalpha() or value.isdecimal()))
 
 
+def _spellings(value: str) -> dict[str, str]:
+    """Each with the escapes that give it. A command within JSON within a JSON file takes three."""
+    found = {value: ""}
+    for _ in range(3):
+        for (text, how), (name, escape) in itertools.product(list(found.items()), _ESCAPES.items()):
+            found.setdefault(escape(text), f"{how} {name}")
+    encoded = os.fsencode(value)
+    return {quote(encoded, ""): "url", quote_plus(encoded): "form", html.escape(value): "html"} | found
+
+
 @cache
 def _pattern() -> re.Pattern[str]:
-    forms = set()
-    for value in _known.values():
-        encoded = value.encode(errors="surrogateescape")
-        forms |= {value, repr(value)[1:-1], json.dumps(value)[1:-1], quote(encoded, ""), quote_plus(encoded)}
-        forms |= {line for line in value.splitlines() if len(line) >= _RECOGNISED_START}
+    forms = {spelling for value in _known.values() for spelling in _spellings(value)}
+    forms |= {
+        line for value in _known.values() for line in value.splitlines() if len(line) >= _RECOGNISED_START
+    }
     longest_first = sorted(forms, key=len, reverse=True)
     whole = [_alone(it) if it.isalnum() and _is_ordinary(it) else re.escape(it) for it in longest_first]
     cut = [rf"{re.escape(it[:_RECOGNISED_START])}\S*" for it in longest_first if len(it) > _RECOGNISED_START]

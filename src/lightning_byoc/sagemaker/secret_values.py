@@ -72,7 +72,7 @@ def masked_words(words: Sequence[str]) -> list[str]:
             word = MASK
         elif equals:
             word = f"{name}={masked(value, name.lstrip('-+'))}"
-        result.append(masked(word))
+        result.append(without_secrets(word))
     return result
 
 
@@ -132,6 +132,6 @@ def _secrets_in(value: Any, name: str, is_secret: bool = False) -> Iterator[tupl
         passwords = [match[2] for match in URL_PASSWORD.finditer(value)]
         # A token may stand in a user's place, or in a query, a connection string or Hydra's {name: value}.
         passwords += re.findall(r"https?://([\w-]{20,})@", value)
-        pairs = re.findall(r"(?:^|[\s?&;,{])([\w-]+) ?[=:] ?([^\s&;,{}\"']+)", value)
+        pairs = re.findall(r"(?:^|[\s?&;,{])([\w-]+) ?[=:] ?([^\s?&;,{}\"']+)", value)
         passwords += [text for key, text in pairs if is_secret_name(key, text)]
         yield from ((name, form) for it in passwords for form in (it, parse.unquote(it)))
