@@ -14,7 +14,7 @@ from lightning_byoc.client.aws.sdk_defaults import read_sdk_defaults
 from lightning_byoc.client.aws.training_job import ROLE, USUAL_INSTANCE, from_flags, image_region, s3_prefix
 from lightning_byoc.client.aws.upload import check_image
 from lightning_byoc.sagemaker.failure import JobError
-from lightning_byoc.sagemaker.flags import command_parser, positive
+from lightning_byoc.sagemaker.flags import add_aws_secret, command_parser, positive
 
 
 class _NotChecked(Exception):
@@ -26,6 +26,7 @@ def main(arguments: Sequence[str]) -> int:
     description = "Check the credentials, region, role, image, bucket and quota. This changes nothing."
     parser = command_parser("doctor", description)
     parser.add_argument("--hosts", type=positive, help="how many instances (default: 1)")
+    add_aws_secret(parser)
     training_job.add_request_flags(parser)
     training_job.add_place_flags(parser)
     options = parser.parse_args(arguments)
