@@ -55,7 +55,7 @@ def _summarise(result: Result, faults: list[Fault]) -> None:
         print("\nMetrics, as SageMaker would capture them:")
         for name, value in result.metrics.items():
             print(f"  {name}: {printed_value(value)}")
-    print(f"\nModel:  {result.folder / 'model.tar.gz'}")
+    print(f"\nModel:  {result.folder / 'model.tar.gz'}" if result.has_model else "")
     print(f"Output: {result.folder / 'output.tar.gz'}", flush=True)
     if (report := result.folder / REPORT).is_file():
         print(f"Report: {report}\n{diagnose(records_in(report.read_bytes())[0])}", flush=True)

@@ -22,8 +22,7 @@ def collect_results(roots: Sequence[Path], folder: Path, finished: bool, say: Ca
         folder.mkdir(exist_ok=True)
         for archive, place in _ARCHIVES.items():
             files = _merged([root / place for root in roots], place, say)
-            # A job that tests or predicts makes no model.
-            if files or not (folder / archive).exists():
+            if files:  # a job that tests, predicts or fails early makes no model
                 pack(files, folder / archive)
         if report := files.get(BESIDE_OWN) or files.get(REPORT):
             shutil.copyfile(report, folder / REPORT)

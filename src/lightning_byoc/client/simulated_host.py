@@ -19,8 +19,6 @@ from lightning_byoc.client.request import Request
 from lightning_byoc.sagemaker.cluster import REHEARSAL_VARIABLE, Group
 from lightning_byoc.sagemaker.job import failure_file, fault_step_file, step_file
 
-# A larger channel is linked, because every host of every attempt would need a copy.
-_COPIED_BYTES = 256 * 2**20
 # Other users of this machine can reach a rehearsal's ports, but cannot read its environment.
 _SECRET = secrets.token_hex(16)
 
@@ -78,11 +76,12 @@ class SimulatedHost:
         step_file(self.root).touch()
         for name, config in configs.items():
             (self.root / "input" / "config" / f"{name}.json").write_text(json.dumps(config))
+        # Copies and never links, through which the job could change the user's files.
         for name, files in channels.items():
             keys = list(files)
-            is_small = sum(file.stat().st_size for file in files.values()) <= _COPIED_BYTES
             for key in keys[self._hosts.index(self.name) :: len(self._hosts)] if name in sharded else keys:
-                _place(files[key], self.root / "input" / "data" / name / key, is_small)
+                (copy := self.root / "input" / "data" / name / key).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(files[key], copy)
 
     def start(
         self,
@@ -150,15 +149,3 @@ class SimulatedHost:
         with self.process.stdout as lines:
             for line in lines:
                 emit(self.name, line.rstrip("\n"))
-
-
-def _place(source: Path, destination: Path, is_small: bool) -> None:
-    """Make a real file, as SageMaker does. Some data libraries refuse symbolic links."""
-    destination.parent.mkdir(parents=True, exist_ok=True)
-    if is_small:
-        shutil.copyfile(source, destination)
-        return
-    try:
-        destination.hardlink_to(source.resolve())
-    except OSError:  # it is on another disk, which may be far larger than this one
-        destination.symlink_to(source)

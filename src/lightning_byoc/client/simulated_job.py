@@ -1,5 +1,6 @@
 """A whole job on this machine, with the parts that SageMaker plays played here."""
 
+import shutil
 import signal
 import socket
 import tempfile
@@ -15,7 +16,7 @@ from lightning_byoc.client.janitor import swept_folder
 from lightning_byoc.client.request import Request
 from lightning_byoc.client.results import collect_results
 from lightning_byoc.client.simulated_host import SimulatedHost
-from lightning_byoc.sagemaker.archives import channel_files
+from lightning_byoc.sagemaker.archives import channel_files, files_under
 from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.sagemaker.flags import unique_name
 from lightning_byoc.sagemaker.log_lines import captured, names_in, recovered_step, resumed_step
@@ -41,6 +42,7 @@ class Result:
     status: int = 0
     # Where the archives are.
     folder: Path = Path()
+    has_model: bool = False
     failure: str = ""
     # The last value of each metric, as the regexes captured it.
     metrics: dict[str, float] = field(default_factory=dict)
@@ -91,10 +93,23 @@ class Rehearsal:
         with swept_folder() as (self._scratch, self._sweep_sessions):
             folders = dict(self._request.channels) | self._request.pack_source(self._scratch / "source")
             channels = {name: channel_files(Path(folder)) for name, folder in folders.items()}
+            self._check_room(channels)
             pending = list(faults)
             while self._attempt(channels, pending, variables):
                 self._say("Restarting the job on fresh disks, with only its checkpoints.")
         return self._result
+
+    def _check_room(self, channels: Mapping[str, Mapping[str, Path]]) -> None:
+        needed = sum(
+            file.stat().st_size * (1 if name in self._request.sharded else self._request.hosts)
+            for name, files in channels.items()
+            for file in files.values()
+        )
+        if needed > (free := shutil.disk_usage(self._scratch).free):
+            raise JobError(
+                f"copies of the channels need {needed / 1e9:.1f} GB, and {self._scratch.parent} has "
+                f"{free / 1e9:.1f} GB free. Rehearse on a sample of the data, or set TMPDIR to a larger disk."
+            )
 
     def _attempt(
         self, channels: Mapping[str, Mapping[str, Path]], faults: list[Fault], variables: Mapping[str, str]
@@ -176,6 +191,7 @@ class Rehearsal:
 
     def _collect(self, hosts: list[SimulatedHost], statuses: list[int]) -> None:
         roots = [host.root for host in hosts]
+        self._result.has_model = any(files_under(root / "model") for root in roots)
         self._result.folder = collect_results(roots, self._output_dir, not any(statuses), self._say)
         reasons = [host.failure for host in hosts if host.failure]
         if any(statuses):
