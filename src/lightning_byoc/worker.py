@@ -3,8 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import Literal
 
 from lightning_byoc.runtime.heartbeat import Heartbeat
+from lightning_byoc.runtime.workspace import Workspace
+from lightning_byoc.sagemaker.input_digests import Digests
 from lightning_byoc.sagemaker.job import Job
 from lightning_byoc.sagemaker.settings import Settings
 
@@ -14,9 +17,13 @@ class Worker:
     job: Job
     settings: Settings
     heartbeat: Heartbeat
+    workspace: Workspace
+    inputs: Digests
     on_gpus: bool = False
     # After a restart of the workers, the step that the failed ones had reached.
     failed_at: int | None = None
+    # How the job's last attempt ended, if it is unfinished. Only the first training host knows.
+    last_attempt: Literal["ended", "crashed"] | None = None
 
 
 class Outcome(IntEnum):

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from lightning_byoc.checkpoints.file_names import checkpoints_in
-from support import PROBE
-from support.jobs import assert_same_result, case, fault, listing
+from support import PROBE, SCRIPTS
+from support.jobs import assert_same_result, case, fault, listing, script
 
 pytestmark = pytest.mark.slow
 
@@ -80,12 +80,39 @@ def test_a_best_score_from_other_validation_data_does_not_compete(job, tmp_path)
     assert other.config["best_score"] == 102 and "the validation data has changed" in other.warnings[0]
 
 
-def test_a_restart_with_edited_code_says_so(job, tmp_path):
+def test_a_finished_job_with_edited_code_refuses_or_trains_on(job, tmp_path):
     recipe = shutil.copy(PROBE, tmp_path)
     first = job({"recipe": recipe, "epochs": 1}).succeed()
     assert not first.restarted(job).succeed().warnings
     (tmp_path / "probe.py").write_text(PROBE.read_text().replace("nn.Tanh", "nn.ReLU"))
-    assert "the code has changed since" in first.restarted(job).succeed().warnings[0]
+    refused = first.restarted(job)
+    assert "since then probe.py changed" in refused.fail() and not any(refused.model_dir.iterdir())
+    longer = first.restarted(job, hyperparameters={"recipe": recipe, "epochs": 2}).succeed()
+    assert "the code has changed since" in longer.warnings[0]
+
+
+def test_a_finished_script_with_other_data_or_settings_is_refused_by_their_names(job, tmp_path):
+    source = shutil.copytree(SCRIPTS, tmp_path / "source")
+    (data,) = listing(tmp_path, [1, 2])
+    (source / "settings.json").write_text("[1]")
+    first = job(script("cases.py fit", sagemaker_submit_directory=source), 1, {"data": data}).succeed()
+    (source / "README.md").write_text("No job reads this.")
+    first.restarted(job, hosts=2).succeed()
+    (data / "part.txt").write_text("1 3")
+    (source / "settings.json").write_text("[2]")
+    refused = first.restarted(job)
+    assert "since then data/part.txt, settings.json changed" in refused.fail()
+    assert not any(refused.model_dir.iterdir())
+
+
+def test_a_script_that_was_mended_between_its_fits_goes_on_without_training_the_first_again(job, tmp_path):
+    source = shutil.copytree(SCRIPTS, tmp_path / "source")
+    (source / "two.py").write_text("from cases import fit\nfit()\nfitt(max_epochs=3)")
+    failed = job(script("two.py", sagemaker_submit_directory=source))
+    assert "NameError" in failed.fail() and failed.config["step"] == 16
+    (source / "two.py").write_text("from cases import fit\nfit()\nfit(max_epochs=3)")
+    done = failed.restarted(job).succeed()
+    assert done.log.count("Training had already finished") == 1 and done.config["step"] == 24
 
 
 def test_weights_that_drift_apart_fail_the_job_by_name(job):

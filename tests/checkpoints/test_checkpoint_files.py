@@ -5,13 +5,14 @@ import shutil
 import time
 from collections import deque
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
-from lightning_byoc.checkpoints.file_names import checkpoints_in
-from lightning_byoc.checkpoints.latest import _open
+from lightning_byoc.checkpoints.file_names import PACKS, checkpoint_name, checkpoints_in, packs_in, step_of
+from lightning_byoc.checkpoints.latest import Found, _open
 from lightning_byoc.checkpoints.serialization import from_plain, to_plain
 from lightning_byoc.checkpoints.writer import CheckpointWriter
 from lightning_byoc.sagemaker.failure import JobError
@@ -48,13 +49,32 @@ def test_hosts_agree_on_the_newest_whole_checkpoint_wherever_it_is(job):
     assert_same_result(second, job(SHORT, hosts=2).succeed())
 
 
-def test_with_no_usable_checkpoint_the_job_says_so_and_reuses_no_name(job):
+def test_with_no_usable_checkpoint_the_job_fails_and_leaves_them_alone(job):
     second = killed_at_step_9(job).restarted(job)
     torn = checkpoints_in(second.hosts[0].checkpoints)
     for file in torn:
         file.write_bytes(b"")
-    assert "is usable, so training starts over" in second.succeed().log
-    assert min(file.name for file in second.hosts[0].checkpoints.iterdir()) > torn[0].name
+    assert f"no usable checkpoint: {torn[0].name} is torn or damaged" in second.fail()
+    assert checkpoints_in(second.hosts[0].checkpoints) == torn and second.seen("train") == []
+
+
+def test_a_missing_shard_costs_no_checkpoint_and_the_copy_can_be_completed(job):
+    first = job(SHORT | {"strategy": "fsdp"}, 2).succeed()
+    second = first.restarted(job)
+    for shard in (it for host in second.hosts for it in host.checkpoints.glob("*.shard-1")):
+        shard.unlink()
+    assert ".shard-1 is missing" in second.fail()
+    third = second.restarted(job)
+    shutil.copytree(first.hosts[1].checkpoints, third.hosts[1].checkpoints, dirs_exist_ok=True)
+    assert_same_result(third.succeed(), first)
+
+
+def test_a_crash_within_the_very_first_save_is_no_reason_to_fail(job):
+    crashed = job(SHORT | {"strategy": "fsdp"}, 2, variables=fault("die", step=3)).interrupt()
+    (crashed.hosts[0].checkpoints / "attempts-999999999.json").write_text("{}")
+    (shard,) = crashed.hosts[1].checkpoints.iterdir()
+    shard.unlink()
+    assert "Resuming" not in crashed.restarted(job).succeed().log
 
 
 def test_another_runs_checkpoint_is_refused_by_its_difference_and_kept(job):
@@ -108,13 +128,56 @@ def test_a_folder_that_cannot_be_written_fails_before_training(job):
     assert made.seen("train") == []
 
 
+ALONE = SimpleNamespace(rank=0, local_rank=0, gather=lambda value: [value])
+
+
+def saving(folder, earlier=(), skipped=()):
+    """A function that saves a step with the packs of these numbers, and returns the steps and packs there."""
+    (folder / PACKS).mkdir()
+    for name in earlier:
+        (folder / name).touch()
+    writer = CheckpointWriter(folder, Found(None, list(earlier), dict.fromkeys(skipped, "")))
+
+    def save(step, *packs, marked=""):
+        for pack in packs:
+            (folder / PACKS / f"{pack:016}.zip").touch()
+        writer.write({}, None, {f"{pack:016}.zip" for pack in packs}, step, ALONE)
+        if marked:
+            Path(f"{checkpoints_in(folder)[0]}.sagemaker-{marked}").touch()
+        return [step_of(it.name) for it in checkpoints_in(folder)], sorted(
+            int(it.stem) for it in packs_in(folder)
+        )
+
+    return save
+
+
 def test_pruning_spares_what_is_uploading_and_the_newest_that_s3_has(tmp_path):
-    folder = CheckpointWriter(tmp_path, 0, [])
+    save = saving(tmp_path)
     for step in range(1, 8):
-        folder.write({}, step)
-        if suffix := {1: "uploaded", 2: "uploaded", 3: "uploading"}.get(step):
-            Path(f"{checkpoints_in(tmp_path)[0]}.sagemaker-{suffix}").touch()
-    assert [file.stem[-1] for file in checkpoints_in(tmp_path)] == list("76532")
+        steps, _ = save(step, marked={1: "uploaded", 2: "uploaded", 3: "uploading"}.get(step))
+    assert steps == [7, 6, 5, 3, 2]
+
+
+def test_a_checkpoint_is_in_s3_only_once_its_files_are(tmp_path):
+    save = saving(tmp_path)
+    save(1, 0, 1, marked="uploaded")
+    for pack in packs_in(tmp_path):
+        Path(f"{pack}.sagemaker-uploaded").touch()
+    for step in range(2, 7):
+        left = save(step, 0, step, marked="uploaded")
+    assert left == ([6, 5, 4, 1], [0, 1, 4, 5, 6])
+    (tmp_path / PACKS / f"{6:016}.zip.sagemaker-uploaded").touch()
+    assert save(7, 0, 7) == ([7, 6, 5], [0, 5, 6, 7])
+
+
+def test_what_an_earlier_attempt_left_stays_until_s3_has_something_better(tmp_path):
+    incomplete, resumed = checkpoint_name(2, 20), checkpoint_name(1, 10)
+    save = saving(tmp_path, [incomplete, resumed], [incomplete])
+    (users := tmp_path / "checkpoint-best.ckpt.sagemaker-ignore").touch()
+    assert [save(step) for step in range(11, 15)][-1][0] == [14, 13, 12, 20, 10]
+    save(15, marked="uploaded")
+    assert save(20, marked="uploaded")[0] == [20, 15, 14, 20]
+    assert save(21)[0] == [21, 20, 15] and users.exists()
 
 
 @pytest.mark.slow
@@ -140,10 +203,10 @@ def test_a_large_checkpoint_holds_the_step_that_it_was_taken_at(job):
 
 
 def test_a_write_that_fails_behind_training_is_reported(tmp_path):
-    folder = CheckpointWriter(tmp_path / "gone", 0, [])
-    folder.write({"large": torch.zeros(2**23)}, 1)
+    folder = CheckpointWriter(tmp_path / "gone", Found(None, [], {}))
+    folder.write({"large": torch.zeros(2**23)}, None, set(), 1, ALONE)
     with pytest.raises(JobError, match="cannot write a checkpoint"):
-        folder.wait_for_upload(0)
+        folder.flush()
 
 
 def test_arrays_and_paths_survive_a_weights_only_load(tmp_path):

@@ -94,7 +94,7 @@ def test_the_store_follows_deletions_skips_partial_files_and_warns_of_clashes(tm
             a.checkpoints / "x.sagemaker-ignore",
             lost.checkpoints / "late",
         ):
-            file.touch()
+            file.write_text(str(file))
     assert [file.name for file in store.folder.iterdir()] == ["same"]
     assert (b.checkpoints / "old").exists() and (a.checkpoints / "same.sagemaker-uploaded").exists()
     assert len(said) == 1 and "both wrote checkpoints/same" in said[0]

@@ -5,7 +5,9 @@ import tarfile
 
 import pytest
 
-from lightning_byoc.launch.working_folder import collect_outputs, with_working_folder
+from lightning_byoc.launch.delivery import Delivery
+from lightning_byoc.launch.working_folder import with_working_folder
+from lightning_byoc.runtime.workspace import Workspace
 from lightning_byoc.sagemaker.archives import files_under, pack, unless_deleted
 from lightning_byoc.sagemaker.cluster import Cluster
 from lightning_byoc.sagemaker.job import Job
@@ -29,8 +31,11 @@ def job(tmp_path, monkeypatch):
     return Job(Cluster(), tmp_path / "ml", tmp_path / "ml", {}, {}, has_source=True, source_dir=folder)
 
 
-def test_among_a_scripts_outputs(job, capsys):
-    collect_outputs(job, before=())
+def test_among_a_scripts_outputs(job, tmp_path, capsys):
+    (tmp_path / "scratch").mkdir()
+    workspace = Workspace(job, tmp_path / "scratch", None)
+    workspace.at_start.clear()
+    Delivery(workspace, lambda: 0).wait()
     (kept,) = job.output_data_dir.iterdir()
     (lost,) = {"a", "b"} - {kept.name}
     assert f"source/{lost} was deleted meanwhile" in capsys.readouterr().out

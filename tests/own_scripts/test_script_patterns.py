@@ -54,9 +54,9 @@ def test_each_of_several_fits_resumes_on_its_own(job):
 
 def test_a_file_that_is_deleted_after_its_listing_is_named_and_the_rest_is_kept(job):
     done = job(script("cases.py deletes_files_as_they_are_copied")).succeed()
-    assert {"scratch.tmp", "habits.py"} <= {Path(warning.split()[1]).name for warning in done.warnings}
+    assert "habits.py" in {Path(warning.split()[1]).name for warning in done.warnings}
     assert done.config["finished"] and (done.data_dir / "notes.txt").read_text() == "kept"
-    assert b"kept" in [file.read_bytes() for file in (done.hosts[0].checkpoints / "script-files").iterdir()]
+    assert any(b"kept" in it.read_bytes() for it in (done.hosts[0].checkpoints / "script-files").iterdir())
 
 
 def test_a_scripts_own_checkpoint_counts_until_the_job_has_one(job, tmp_path):
@@ -164,7 +164,7 @@ def test_a_stateful_loader_over_a_list_is_shared_among_the_ranks(job):
 )
 def test_what_cannot_work_fails_by_name(job, case, reason):
     made = job(script(f"cases.py {case}"), 2)
-    assert reason in made.fail() and not list(made.model_dir.iterdir())
+    assert reason in made.fail() and any(made.model_dir.iterdir()) == (case == "tests_on_one_rank")
 
 
 def test_every_host_finds_the_best_and_the_last_checkpoint_in_its_working_folder(job):

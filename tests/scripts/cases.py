@@ -203,13 +203,16 @@ def deletes_files_as_they_are_copied():
     """As a tracker's own process does with its temporary files, and here always at the worst moment."""
 
     def delete_first(event, arguments):
-        if event == "shutil.copyfile" and Path(arguments[0]).name in ("scratch.tmp", "habits.py"):
+        is_read = event == "shutil.copyfile" or (event == "open" and arguments[1] == "r")
+        if is_read and Path(str(arguments[0])).name in ("scratch.tmp", "habits.py") and trained:
             Path(arguments[0]).unlink(missing_ok=True)
 
     def write(*_):
+        trained.append(True)
         Path("scratch.tmp").write_text("gone")
         Path("notes.txt").write_text("kept")
 
+    trained = []
     sys.addaudithook(delete_first)
     Path("command_line.py").unlink()
     torch.optim.SGD([torch.zeros(1)]).step()

@@ -11,6 +11,8 @@ from lightning_byoc.checkpoints.latest import LoadedCheckpoint
 from lightning_byoc.sagemaker.archives import unless_deleted
 from lightning_byoc.sagemaker.changes import is_learning_rate, never_matters, sets_step_size
 from lightning_byoc.sagemaker.failure import JobError
+from lightning_byoc.sagemaker.input_digests import Digests
+from lightning_byoc.sagemaker.known_secrets import without_secrets
 from lightning_byoc.sagemaker.secret_values import masked
 
 
@@ -21,11 +23,16 @@ class Fingerprint:
         """`given` and `defaults` hold hyperparameters by name, and `code` holds the user's source files."""
         self._defaults = _comparable(defaults)
         self.values = _comparable({**defaults, **given})
+        self.inputs: Digests = {}
         self.code: dict[str, int] = {}
         for name, file in code.items():
             with unless_deleted(file):
                 # Line endings are left out, because a checkout on Windows changes them.
                 self.code[name] = zlib.crc32(b"\n".join(file.read_bytes().splitlines()))
+
+    def edited_code(self, checkpoint: LoadedCheckpoint) -> list[str]:
+        earlier = checkpoint.state["code"]
+        return [name for name, crc in self.code.items() if earlier.get(name, crc) != crc]
 
     def check_resume_compatible(self, checkpoint: LoadedCheckpoint, say: Callable[[str], None]) -> list[str]:
         """Raise JobError for another run's checkpoint. Return the learning rates that this job changes."""
@@ -49,8 +56,7 @@ class Fingerprint:
             )
         if changes:
             say(f"Going on from {checkpoint.name} with a change: {'; '.join(changes.values())}.")
-        earlier = checkpoint.state["code"]
-        if edited := [name for name, crc in self.code.items() if earlier.get(name, crc) != crc]:
+        if edited := self.edited_code(checkpoint):
             say(
                 f"Warning: the code has changed since {checkpoint.name} was written ({', '.join(edited)}). "
                 "Its weights and its best score come from the old code. To start over, use an empty "
@@ -62,7 +68,9 @@ class Fingerprint:
 def _comparable(values: Mapping[str, Any]) -> dict[str, Any]:
     """Free of memory addresses and of a set's order, which change from run to run."""
     return {
-        key: masked(
+        key: without_secrets(value)
+        if key.startswith("argument.")
+        else masked(
             to_jsonable_python(
                 sorted(value, key=repr) if isinstance(value, set | frozenset) else value,
                 fallback=lambda it: getattr(it, "__name__", type(it).__name__),

@@ -81,6 +81,8 @@ class HostFiles:
 
 def _is_complete(file: Path) -> bool:
     """Each file is a zip archive with checksums, which torch writes but does not read."""
+    if not file.suffix:  # before format 4, a pack was the user's file itself
+        return True
     try:
         with zipfile.ZipFile(file) as archive:
             return archive.testzip() is None

@@ -9,8 +9,16 @@ from typing import Any
 
 import torch
 
-from lightning_byoc.checkpoints.file_names import checkpoint_of, checkpoints_in, sequence, shard_name
+from lightning_byoc.checkpoints.file_names import (
+    PACKS,
+    checkpoint_of,
+    checkpoints_in,
+    packs_in,
+    sequence,
+    shard_name,
+)
 from lightning_byoc.checkpoints.host_files import HostFiles
+from lightning_byoc.checkpoints.packs import packs_of
 from lightning_byoc.checkpoints.serialization import OWN_KEY, from_plain
 from lightning_byoc.checkpoints.shards import with_stored_tensors
 from lightning_byoc.checkpoints.upgrade import CHECKPOINT_VERSION, upgrade_checkpoint
@@ -33,25 +41,44 @@ class LoadedCheckpoint:
         return state
 
 
-def find_latest(
-    job: Job, resume_from: str | None, ranks: DistContext, subfolder: str = ""
-) -> tuple[LoadedCheckpoint | None, int, list[str]]:
-    """The newest complete checkpoint, the highest number in use, and the names that were skipped.
+@dataclass(frozen=True)
+class Found:
+    latest: LoadedCheckpoint | None
+    # Every checkpoint of which any host holds a file, newest first.
+    names: list[str]
+    # Why each one that is newer than `latest` cannot be used.
+    skipped: dict[str, str]
 
-    Every rank must call this.
-    """
+
+def find_latest(
+    job: Job, resume_from: str | None, ranks: DistContext, subfolder: str, follows_crash: bool
+) -> Found:
+    """Every rank must call this."""
     folder = job.checkpoint_dir / subfolder
     folder.mkdir(exist_ok=True)
-    chosen, seen, damaged = _newest(checkpoints_in(folder, "*"), ranks)
+    found = _newest(folder, ranks)
+    # A crash during the very first save leaves a part of it, and no work is lost by starting again.
+    was_never_whole = all(
+        sequence(name) == 1 and why.endswith("missing") for name, why in found.skipped.items()
+    )
+    if not (follows_crash and was_never_whole):
+        _require_one(found, str(folder))
     # A restarted job has got further than the one that it started from.
-    if resume_from and not chosen:
-        chosen, _, _ = _newest(_earlier_checkpoints(job, resume_from, subfolder), ranks)
-        if not (chosen or subfolder):
+    if resume_from and not found.latest:
+        earlier = _newest(_earlier_folder(job, resume_from) / subfolder, ranks)
+        _require_one(earlier, f"the channel '{resume_from}'")
+        if not (earlier.latest or subfolder):
             raise JobError(f"resume-from is '{resume_from}', but that channel holds no usable checkpoint.")
-        chosen = chosen and replace(chosen, is_own=False)
-    if seen and not chosen:
-        ranks.print(f"Warning: none of the checkpoints in {folder} is usable, so training starts over.")
-    return chosen, max(map(sequence, seen), default=0), damaged
+        return replace(found, latest=earlier.latest and replace(earlier.latest, is_own=False))
+    return found
+
+
+def _require_one(found: Found, where: str) -> None:
+    if found.skipped and not found.latest:
+        raise JobError(
+            f"{where} holds no usable checkpoint: {'; '.join([*found.skipped.values()][:3])}. The files are "
+            "left as they are. Complete them, or give the job an empty checkpoint folder to start over."
+        )
 
 
 def fit_subfolder(number: int) -> str:
@@ -59,32 +86,35 @@ def fit_subfolder(number: int) -> str:
     return f"fit-{number}" if number > 1 else ""
 
 
-def _earlier_checkpoints(job: Job, channel: str, subfolder: str) -> list[Path]:
+def _earlier_folder(job: Job, channel: str) -> Path:
     top = job.channels[channel].folder
     files = checkpoints_in(top, "*") or checkpoints_in(top, "**/*")
     files = [file for file in files if not re.fullmatch(r"fit-\d+", file.parent.name) or file.parent == top]
     if len(jobs := sorted({str(file.parent.relative_to(top)) for file in files})) > 1:
         raise JobError(f"channel '{channel}' holds the checkpoints of several jobs {jobs}. Point it at one.")
-    return checkpoints_in(files[0].parent / subfolder, "*") if files else []
+    return files[0].parent if files else top
 
 
-def _newest(files: list[Path], ranks: DistContext) -> tuple[LoadedCheckpoint | None, list[str], list[str]]:
-    """The choice, every name that any host holds, and the names that were skipped."""
-    held = HostFiles(files, ranks)
-    names = sorted({checkpoint_of(Path(name)) for name in held.names}, key=lambda it: (-sequence(it), it))
-    for position, name in enumerate(names):
+def _newest(folder: Path, ranks: DistContext) -> Found:
+    held = HostFiles([*checkpoints_in(folder, "*"), *packs_in(folder)], ranks)
+    names = sorted({checkpoint_of(Path(it)) for it in held.names if sequence(it)})
+    names.sort(key=sequence, reverse=True)
+    skipped: dict[str, str] = {}
+    for name in names:
         lacking = [name]
         if held.holders([name]):
             content = _open(held.fetch([name])[name])
-            shards = [shard_name(name, rank) for rank in range(content[OWN_KEY]["shards"])]
-            if not (lacking := sorted({*shards} - held.holders(shards).keys())):
+            parts = [shard_name(name, rank) for rank in range(content[OWN_KEY]["shards"])]
+            parts += sorted(packs_of(content[OWN_KEY]["files"]))
+            if not (lacking := sorted({*parts} - held.holders(parts).keys())):
                 content = with_stored_tensors(content, name, held)
-                return LoadedCheckpoint(name, content, held), names, names[:position]
-        state = "torn or damaged" if lacking[0] in held.names else "missing"
-        skipped = "is passed over" if lacking == [name] else f"{name} is skipped"
-        ranks.print(f"Warning: {lacking[0]} is {state}, and {skipped}.")
+                return Found(LoadedCheckpoint(name, content, held), names, skipped)
+        part = lacking[0] if sequence(lacking[0]) else f"{PACKS}/{lacking[0]}"
+        skipped[name] = f"{part} is {'torn or damaged' if lacking[0] in held.names else 'missing'}"
+        outcome = "is passed over" if lacking == [name] else f"{name} is skipped"
+        ranks.print(f"Warning: {skipped[name]}, and {outcome}.")
     held.close()
-    return None, names, names
+    return Found(None, names, skipped)
 
 
 def _open(file: Path) -> dict[str, Any]:

@@ -2,16 +2,17 @@
 
 import math
 import time
+from pathlib import Path
 
 from lightning.pytorch.callbacks import Timer
 from lightning.pytorch.trainer.states import TrainerFn
 
-from lightning_byoc.checkpoints.latest import LoadedCheckpoint, find_latest
+from lightning_byoc.checkpoints.latest import Found, LoadedCheckpoint, find_latest
 from lightning_byoc.checkpoints.training_state import TrainingState
 from lightning_byoc.checkpoints.writer import CheckpointWriter
 from lightning_byoc.compat.loops import steps_taken
 from lightning_byoc.compat.trainer import callbacks_of
-from lightning_byoc.runtime.heartbeat import STOP_SECONDS, Heartbeat
+from lightning_byoc.runtime.heartbeat import Heartbeat
 from lightning_byoc.runtime.stopwatch import Part
 from lightning_byoc.sagemaker.job import Job
 from lightning_byoc.sagemaker.settings import Settings
@@ -26,9 +27,6 @@ _MOST_BATCHES_PER_AGREEMENT = 8
 _STEP_WAIT_SECONDS = 10
 # A stop waits for a shorter validation. A longer one gets a checkpoint first, and can then be left.
 _LONG_VALIDATION_SECONDS = 5
-# A finished job waits this long for SageMaker's upload. A stopped one waits until only the margin is left.
-_UPLOAD_WAIT_SECONDS = 15
-_EXIT_MARGIN_SECONDS = 5
 
 
 class Stopped(BaseException):
@@ -43,19 +41,23 @@ class CheckpointManager:
         self._job = job
         self._settings = settings
         self._heartbeat = heartbeat
-        self._writer = CheckpointWriter(job.checkpoint_dir, 0, ())
+        self._writer = CheckpointWriter(job.checkpoint_dir, Found(None, [], {}))
         self.subfolder = ""
         self._batch = self._saved_batch = 0
         self._saving_seconds = 0.0
         self._validation_seconds = math.inf
         self._left_evaluation = False
 
-    def open_folder(self) -> LoadedCheckpoint | None:
+    @property
+    def folder(self) -> Path:
+        return self._job.checkpoint_dir / self.subfolder
+
+    def open_folder(self, follows_crash: bool) -> LoadedCheckpoint | None:
         """Return the checkpoint to resume from, if there is one."""
         resume_from = self._settings.resume_from
-        latest, last, damaged = find_latest(self._job, resume_from, self._ranks, self.subfolder)
-        self._writer = CheckpointWriter(self._job.checkpoint_dir / self.subfolder, last, damaged)
-        return latest
+        found = find_latest(self._job, resume_from, self._ranks, self.subfolder, follows_crash)
+        self._writer = CheckpointWriter(self.folder, found)
+        return found.latest
 
     # Saving
 
@@ -99,9 +101,8 @@ class CheckpointManager:
         if self._trainer.current_epoch > self._first_epoch and not is_saved:
             self._save(mid_epoch=False)
 
-    def wait_for_upload(self) -> None:
-        left = STOP_SECONDS - _EXIT_MARGIN_SECONDS - self._heartbeat.stopping_seconds
-        self._writer.wait_for_upload(left if self._heartbeat.stop_requested else _UPLOAD_WAIT_SECONDS)
+    def flush(self) -> None:
+        self._writer.flush()
 
     # Stopping during a validation or a test
 
@@ -158,11 +159,8 @@ class CheckpointManager:
         self._saved_step, self._saved_batch, self._wants_save = self._step, self._batch, False
         with self._ranks.stopwatch.timing(Part.CHECKPOINTS):
             staging = self._writer.make_room()
-            checkpoint, pieces = self._state.capture(mid_epoch, should_stop, has_gradients, staging)
-            if self._state.strategy.splits_model:
-                self._writer.write_sharded(checkpoint, pieces, self._saved_step, self._ranks)
-            elif self._ranks.rank == 0:
-                self._writer.write(checkpoint, self._saved_step)
+            checkpoint, pieces, packs = self._state.capture(mid_epoch, should_stop, has_gradients, staging)
+            self._writer.write(checkpoint, pieces, packs, self._saved_step, self._ranks)
         self._saved_at = time.monotonic()
         self._saving_seconds = self._saved_at - began
         self._ranks.stopwatch.count_save()

@@ -118,6 +118,7 @@ class Resume:
             set_random_state(self._this_rank["random"])
         else:
             seed_all(derive_seed(state.loaders.seed, "rank", self._ranks.replica, self._trainer.global_step))
+        state.files.finish_resume()
         # Its tensors would otherwise stay in memory for the whole job.
         self._content.clear()
         self._checkpoint.files.close()
@@ -133,8 +134,8 @@ class Resume:
 
     def _for_first_load(self, *_: Any, **__: Any) -> StateDict:
         """The `setup` hooks have run, and Lightning is about to load what this returns."""
-        if self._state.files:
-            self._state.files.restore(self._saved["files"], self._content)
+        self._state.files.begin_fit()
+        self._state.files.begin_resume(self._checkpoint)
         self._content["state_dict"] = self._state.strategy.own_part(self._content["state_dict"])
         # A callback may empty the state that it is given.
         return self._content | {"callbacks": copy.deepcopy(self._content["callbacks"])}

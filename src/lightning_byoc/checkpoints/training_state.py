@@ -12,8 +12,10 @@ from lightning_byoc.checkpoints import consistency, reparametrization, serializa
 from lightning_byoc.checkpoints.attributes import PlainAttributes
 from lightning_byoc.checkpoints.data_settings import DataSettings
 from lightning_byoc.checkpoints.fingerprint import Fingerprint
+from lightning_byoc.checkpoints.kept_files import KeptFiles
 from lightning_byoc.checkpoints.model_state import is_saveable
 from lightning_byoc.checkpoints.optimizers import OptimizerState
+from lightning_byoc.checkpoints.packs import packs_of
 from lightning_byoc.checkpoints.serialization import GRADIENTS, OWN_KEY, plain_hyperparameters, to_plain
 from lightning_byoc.checkpoints.staging import StagingBuffer, copy_to_cpu
 from lightning_byoc.checkpoints.upgrade import CHECKPOINT_VERSION
@@ -39,16 +41,13 @@ class TrainingState:
     history: protocols.Stateful
     best: protocols.Stateful
     fingerprint: Fingerprint
-    # What a script has written to this host's disk.
-    files: protocols.LocalFiles | None = None
+    files: KeptFiles
 
     def before_start_hooks(self) -> None:
         """The model and its optimizers are built. What changes from now on must be saved."""
         self.attributes = PlainAttributes(self.trainer, self.ranks, self.strategy.splits_model)
         self.optimizers = OptimizerState(self.trainer)
         self.asked_epochs = self.trainer.max_epochs or 0
-        if self.files:
-            self.files.begin_fit()
 
     def after_start_hooks(self) -> None:
         self.attributes.begin_training()
@@ -75,8 +74,8 @@ class TrainingState:
 
     def capture(
         self, mid_epoch: bool, should_stop: bool, has_gradients: bool, staging: StagingBuffer
-    ) -> tuple[StateDict, deque[Tensor]]:
-        """The checkpoint, which only rank 0 gets, and this rank's pieces of a split model."""
+    ) -> tuple[StateDict, deque[Tensor] | None, set[str]]:
+        """The checkpoint, which only rank 0 gets, this rank's pieces of a split model, and its packs."""
         model = self.trainer.lightning_module
         splits_model = self.strategy.splits_model
         this_rank = self._rank_state()
@@ -90,21 +89,27 @@ class TrainingState:
             this_rank["differences"] = to_plain(differing, snapshot=copy_to_cpu)
         if self.strategy.has_replicas:
             consistency.check_replicas_agree(model, self.ranks)
-        everyones = self.ranks.gather_on_first(move_data_to_device(this_rank, "cpu"))
-        checkpoint[OWN_KEY] = {"ranks": everyones, "mid_epoch": mid_epoch, "should_stop": should_stop}
+        files = self.files.save()  # after the hooks of `_lightning_checkpoint`, which may write some
+        everyones = self.ranks.gather_on_first((move_data_to_device(this_rank, "cpu"), files))
+        checkpoint[OWN_KEY] = {
+            "ranks": [state for state, _ in everyones],
+            "files": [host for _, hosts in everyones for host in hosts],
+            "mid_epoch": mid_epoch,
+            "should_stop": should_stop,
+        }
         checkpoint[OWN_KEY] |= self._shared_state()
-        pieces = deque[Tensor]()
+        pieces = None
         if self.ranks.rank == 0 or splits_model:
             consistency.check_finite(checkpoint["state_dict"], model, self.trainer.global_step)
         if splits_model:
             checkpoint, pieces = shards.split_off(checkpoint, self.ranks)
         if self.ranks.rank != 0:
-            return {}, pieces
+            return {}, pieces, packs_of(files)
         # The file may be written while training goes on, so all but the best weights is copied.
         best = checkpoint[OWN_KEY].pop("best")
         plain = {key: to_plain(it, f"checkpoint[{key!r}]", staging.copy) for key, it in checkpoint.items()}
-        plain[OWN_KEY] |= {"best": to_plain(best), "files": self.files.save() if self.files else {}}
-        return plain, pieces
+        plain[OWN_KEY]["best"] = to_plain(best)
+        return plain, pieces, packs_of(files)
 
     def _rank_state(self) -> StateDict:
         return {
@@ -126,6 +131,7 @@ class TrainingState:
             "index": {},
             "fingerprint": self.fingerprint.values,
             "code": self.fingerprint.code,
+            "inputs": self.fingerprint.inputs,
             "seed": self.loaders.seed,
             "added_epochs": (self.trainer.max_epochs or 0) - self.asked_epochs,
             "requires_grad": {name: parameter.requires_grad for name, parameter in model.named_parameters()},

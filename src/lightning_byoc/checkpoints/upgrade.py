@@ -20,6 +20,8 @@ def upgrade_checkpoint(checkpoint: StateDict) -> StateDict:
         return checkpoint
     own: StateDict = {"code": {}, "seed": saved["fingerprint"]["seed"], "added_epochs": 0, "files": {}}
     own |= {"pruned": {}, "reset": [], "cycle": 0, "other_loaders": [], "shards": 0, "index": {}, **saved}
+    own["files"] = [_upgrade_files(own["files"])] if own["files"] else []
+    own.setdefault("inputs", {})
     own.setdefault("requires_grad", {})
     if "frozen" in saved:
         names = [*checkpoint["state_dict"], *(f"{name}_orig" for name in own["pruned"])]
@@ -34,6 +36,22 @@ def upgrade_checkpoint(checkpoint: StateDict) -> StateDict:
     own["best"] = {"mode": mode, "model_state": {}, "scores_average": False, "data": None, **saved["best"]}
     own["ranks"] = [_upgrade_rank(rank) for rank in saved["ranks"]]
     return checkpoint | {OWN_KEY: own, GRADIENTS: {}}
+
+
+def _upgrade_files(files: StateDict) -> StateDict:
+    """Only the first host's were saved, each in a file of its own, and the job's own table was among them."""
+    names = ["source", "output", "model", *(f"trainer {number}" for number in range(len(files["folders"])))]
+    folders = dict(zip(names, files["folders"], strict=False))
+    table = f"{folders['output']}/metrics.csv"
+    entries = {path: {"pack": name} for path, name in files["names"].items() if path != table}
+    return {
+        "folders": folders,
+        "entries": entries,
+        "made": [],
+        "gone": [],
+        "undo": [],
+        "checkpoints": files["checkpoints"],
+    }
 
 
 def _upgrade_rank(rank: StateDict) -> StateDict:

@@ -4,6 +4,7 @@ Every host gets the whole prefix at the start and nothing after. Uploads and del
 folder a moment late, and all hosts share one set of names.
 """
 
+import filecmp
 import shutil
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -57,9 +58,13 @@ class CheckpointStore:
         before, now = self._synced[host.name], _versions(host.checkpoints)
         for key in now:
             if now[key] != before.get(key):
-                self._warn_of_clash(key, host.name, rewritten=key in before)
                 file = host.checkpoints / key
                 try:
+                    # A host's copy of another host's file does no harm.
+                    if not (
+                        (stored := self.folder / key).exists() and filecmp.cmp(file, stored, shallow=False)
+                    ):
+                        self._warn_of_clash(key, host.name, rewritten=key in before)
                     marker(file, UPLOADING).touch()
                     _copy(file, self.folder / key)
                     marker(file, UPLOADED).touch()

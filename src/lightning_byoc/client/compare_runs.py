@@ -63,7 +63,8 @@ def _trace(run: Path) -> list[dict[str, Any]]:
 
 
 def _metrics(run: Path) -> list[dict[str, str]]:
-    return list(csv.DictReader(_member(run / "output.tar.gz", "metrics.csv").decode().splitlines()))
+    table = _member(run / "output.tar.gz", f"{BESIDE_OWN}/metrics.csv", "metrics.csv")
+    return list(csv.DictReader(table.decode().splitlines()))
 
 
 def _weights(run: Path) -> dict[str, Any]:

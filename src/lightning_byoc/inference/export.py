@@ -64,15 +64,17 @@ class ModelExport(Callback):
         check_finite(best.weights, self._model, step)
         progress = {"step": step, "best_step": best.step, "best_score": best.score, "monitor": monitor}
         is_first = run.ranks.rank == 0
-        if callable(extra_files := getattr(self._model, "export", None)):
-            with run.strategy.full_model(best.weights):
-                if is_first:
-                    extra_files(folder)
-        rest = write_weights(folder if is_first else None, best.weights, run.strategy.full_tensor)
-        if is_first:
-            config, exact = self._recipe.describe(self._model, best.model_state)
-            code = self._recipe.source_files()
-            write_description(folder, rest, best.model_state, code, config | progress, exact)
+        try:
+            if callable(extra_files := getattr(self._model, "export", None)):
+                with run.strategy.full_model(best.weights):
+                    if is_first:
+                        extra_files(folder)
+        finally:  # an error in the hook must not cost the weights
+            rest = write_weights(folder if is_first else None, best.weights, run.strategy.full_tensor)
+            if is_first:
+                config, exact = self._recipe.describe(self._model, best.model_state)
+                code = self._recipe.source_files()
+                write_description(folder, rest, best.model_state, code, config | progress, exact)
         # A stop is on a clock, and a split model may not fit in memory a second time.
         if run.stopped or run.strategy.splits_model:
             return

@@ -3,9 +3,10 @@
 import json
 import math
 import os
+import shutil
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -15,10 +16,11 @@ from lightning_byoc.launch.source import enter_source
 from lightning_byoc.launch.variables import set_variable
 from lightning_byoc.launch.worker_process import WorkerProcess, preload
 from lightning_byoc.runtime.extension import strategy_extension
-from lightning_byoc.sagemaker.archives import own_files
+from lightning_byoc.runtime.workspace import Workspace
 from lightning_byoc.sagemaker.distribution import distribution_notes, mpi_processes_per_host
 from lightning_byoc.sagemaker.failure import Failure, JobError
 from lightning_byoc.sagemaker.groups import facts_of
+from lightning_byoc.sagemaker.input_digests import Digests, input_digests
 from lightning_byoc.sagemaker.job import V3_ADVICE, V3_DRIVERS_CHANNEL, Channel, Job
 from lightning_byoc.sagemaker.log_lines import harmless, say
 from lightning_byoc.sagemaker.model_folder import open_model, read_model_config
@@ -52,8 +54,10 @@ class Plan:
     needs_graceful_stop: bool = False
     # Puts the results in their final place, once every worker of this host has exited.
     publish: Callable[[], object] | None = None
-    # Clears away what failed workers have left, before new ones start.
-    reset: Callable[[], object] | None = None
+    workspace: Workspace | None = None
+    # The job's code as it came, which the workers never change if they have a copy.
+    source: Path = Path()
+    inputs: Digests = field(default_factory=dict)
 
 
 def launch_settings(job: Job) -> Settings:
@@ -68,6 +72,10 @@ def make_plan(job: Job, scratch: Path, cleanup: ExitStack) -> Plan | Failure:
     job = preflight.with_writable_outputs(preflight.with_extensions(job), scratch)
     if V3_DRIVERS_CHANNEL in job.channels and os.getpid() != 1:
         say(f"Warning: {V3_ADVICE}")
+    source = job.source_dir
+    if source.is_relative_to(scratch) or (job.has_source and job.command):
+        job = working_folder.with_working_folder(job, scratch)
+    inputs: Digests = {}
     if script := find_script(job):
         enter_source(job, scratch, may_replace_lightning=True)
         preload([])
@@ -83,7 +91,11 @@ def make_plan(job: Job, scratch: Path, cleanup: ExitStack) -> Plan | Failure:
         preflight.check_files(job, settings)
         job = _enter_code(job, settings, scratch, cleanup)
         preload(["lightning_byoc.launch.preloaded"])
+        if settings.task == "fit" and job.cluster.trains:  # while Lightning is being imported
+            inputs = input_digests(job, settings)
 
+    private = working_folder.private_folder(scratch)
+    workspace = Workspace(job, scratch, private if job.source_dir.is_relative_to(private) else None)
     # Another process imports the recipe, so that the user's code can neither crash nor block this one.
     master = {"MASTER_ADDR": job.cluster.master_address, "MASTER_PORT": str(job.cluster.port)}
     variables = os.environ | master | _ONE_PROCESS
@@ -98,7 +110,8 @@ def make_plan(job: Job, scratch: Path, cleanup: ExitStack) -> Plan | Failure:
     if job.cluster.rehearsal:
         set_variable("CUDA_VISIBLE_DEVICES", ",".join(gpu_names))
     gpus = len(gpu_names)
-    return _script_plan(job, script, settings, gpus) if script else _recipe_plan(job, settings, gpus)
+    plan = _script_plan(job, script, settings, gpus) if script else _recipe_plan(job, settings, gpus)
+    return replace(plan, workspace=workspace, source=source, inputs=inputs)
 
 
 def _enter_code(job: Job, settings: Settings, scratch: Path, cleanup: ExitStack) -> Job:
@@ -109,9 +122,9 @@ def _enter_code(job: Job, settings: Settings, scratch: Path, cleanup: ExitStack)
         if job.command:
             print(f"task={settings.task} uses the code in the model, so the command is not run.", flush=True)
         if is_scripts := "script" in read_model_config(model.folder) and "recipe" not in job.hyperparameters:
+            shutil.rmtree(working_folder.private_folder(scratch), ignore_errors=True)
             job = replace(job, source_dir=model.folder / "code", has_source=True)
-    if is_scripts:
-        job = working_folder.with_working_folder(job, scratch)
+            job = working_folder.with_working_folder(job, scratch)
     enter_source(job, scratch, may_replace_lightning=False)
     if is_scripts:
         for link in working_folder.link_channels(job):
@@ -164,11 +177,7 @@ def _recipe_plan(job: Job, settings: Settings, gpus: int) -> Plan:
         print(f"{'Training' if fits else 'Testing'} on {shape}, on {device}.", flush=True)
     plan = replace(plan, joins_ranks=True, pins_cores=not gpus, needs_graceful_stop=fits)
     if fits and job.command:
-        before = set(job.source_dir.rglob("*") if job.has_source else own_files(job.source_dir, job.root))
-        # In the user's own folder, nothing is ever deleted.
-        reset = partial(working_folder.remove_outputs, job, before) if job.has_source else None
-        collect = partial(working_folder.collect_outputs, job, before)
-        return replace(plan, work=partial(_run_command, gpus), publish=collect, reset=reset)
+        return replace(plan, work=partial(_run_command, gpus))
     return plan if fits else replace(plan, work=_evaluate)
 
 

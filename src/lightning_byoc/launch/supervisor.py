@@ -109,10 +109,9 @@ class Supervisor:
             if error and not isinstance(error, _EndedBeforeStart):
                 self._fail(error)
             self._wait_for_outcome()
+            self._deliver()
         finally:
-            if self._workers:
-                self._workers.kill()
-            _kill_descendants()
+            self._kill_workers()
             self._cleanup.close()
             shutil.rmtree(self._scratch, ignore_errors=True)
         self._report()
@@ -157,6 +156,31 @@ class Supervisor:
             self._fail(error)
             self._state = JobState(outcome="failed", failure=self._failure)
 
+    def _kill_workers(self) -> None:
+        if self._workers:
+            self._workers.kill()
+        _kill_descendants()
+
+    def _deliver(self) -> None:
+        """After a failure, or a stop that the workers did not hear, their files are still to be kept."""
+        if failure := self._state.failure:
+            failure.report(failure_file(self._command.root))  # first, in case this host is ended early
+        if not self._workers:
+            return
+        self._workers.flush_files()
+        self._kill_workers()
+        try:
+            if delivery := self._workers.deliver():
+                delivery.wait()
+        except JobError as error:
+            if not failure or str(error) not in failure.cause:
+                cause = f"{failure.cause} Also, {error}" if failure else str(error)
+                failure = (
+                    replace(failure, cause=cause) if failure else Failure(self._cluster.current_host, cause)
+                )
+                failure.report(failure_file(self._command.root))
+            self._state = replace(self._state, outcome="failed", failure=failure)
+
     def _tick(self, peers: PeerConnection) -> None:
         time.sleep(_TICK_SECONDS)
         status, settings = self._status(peers), self._settings
@@ -190,9 +214,7 @@ class Supervisor:
 
     def _report(self) -> None:
         root, failure = self._command.root, self._state.failure
-        if failure:
-            failure.report(failure_file(root))
-        else:
+        if not failure:
             where = f" Results are in {root}" if self._command.on_laptop else ""
             print(f"Job {self._state.outcome}.{where}", flush=True)
         try:

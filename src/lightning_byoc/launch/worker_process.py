@@ -3,7 +3,6 @@
 import atexit
 import faulthandler
 import gc
-import io
 import multiprocessing
 import os
 import re
@@ -20,6 +19,7 @@ from multiprocessing import forkserver, resource_tracker
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
+from lightning_byoc.runtime.open_files import flush_all
 from lightning_byoc.sagemaker.failure import Failure, JobError, print_traceback
 from lightning_byoc.sagemaker.known_secrets import known_secrets, remember_secrets
 
@@ -29,6 +29,7 @@ _SIGNAL_HINTS = {signal.SIGKILL: ", which usually means that it ran out of memor
 _WAITING = re.compile(r"torch/(distributed/|nn/parallel/|autograd/graph\.py)")
 # How long exit handlers and threads get, such as a tracker's upload. After a stop, they get less.
 _EXIT_SECONDS, _EXIT_SECONDS_AFTER_STOP = 120, 5
+_FLUSH_SECONDS = 3
 # Names the folder that requirements.txt was installed into.
 SITE_VARIABLE = "BYOC_SITE_DIR"
 
@@ -65,12 +66,14 @@ class WorkerProcess:
         self._stack = ""
         self._returned_at: float | None = None
         self._results, results = _CONTEXT.Pipe(duplex=False)
+        self._flushes, flushes = _CONTEXT.Pipe()
         self._stacks, stacks = _CONTEXT.Pipe(duplex=False)
-        arguments = (work, variables, known_secrets(), host, rank, results, stacks)
+        arguments = (work, variables, known_secrets(), host, rank, results, stacks, flushes)
         self._process = _CONTEXT.Process(target=_run, args=arguments)
         self._process.start()
         results.close()
         stacks.close()
+        flushes.close()
         os.set_blocking(self._stacks.fileno(), False)
 
     def result(self) -> Returned | Failure | None:
@@ -113,6 +116,12 @@ class WorkerProcess:
         waiting = bool(_WAITING.search(stack.partition("\n")[0]))
         return Failure(self._host, cause, self._rank, stack, is_secondary=waiting)
 
+    def flush_files(self) -> None:
+        """A child that is frozen, or holds Python's lock, does not answer."""
+        with suppress(OSError):
+            self._flushes.send(isinstance(self._result, Failure))
+            wait([self._flushes, self._process.sentinel], timeout=_FLUSH_SECONDS)
+
     def kill(self) -> None:
         """End the child together with its loader workers."""
         with suppress(ProcessLookupError, PermissionError):
@@ -153,11 +162,13 @@ def _run(
     rank: int | None,
     results: Connection,
     stacks: Connection,
+    flushes: Connection,
 ) -> None:
     # A group of its own keeps Ctrl-C away from loader workers, and lets one signal kill them all.
     os.setpgid(0, 0)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
     threading.Thread(target=_die_with_supervisor, daemon=True).start()
+    threading.Thread(target=_flush_when_asked, args=(flushes,), daemon=True).start()
     faulthandler.enable(stacks.fileno())
     faulthandler.register(signal.SIGUSR1, stacks.fileno())
     os.environ.update(variables)
@@ -188,11 +199,19 @@ def _shut_down() -> None:
     """What Python does at the end of a program, and multiprocessing leaves out in a child."""
     vars(threading)["_shutdown"]()
     atexit._run_exitfuncs()
-    for file in gc.get_objects():
-        if issubclass(type(file), io.IOBase.__mro__[1]):  # the abstract class is ten times as slow to test
-            with suppress(OSError, ValueError):  # it is closed already
-                file.flush()
+    flush_all()
     gc.collect()
+
+
+def _flush_when_asked(flushes: Connection) -> None:
+    """The main thread may be anywhere, such as in a collective that will never end."""
+    with suppress(EOFError, OSError):
+        has_failed = flushes.recv()
+        flush_all()
+        if has_failed:  # as after any uncaught error
+            atexit._run_exitfuncs()
+            flush_all()
+        flushes.send(True)
 
 
 def _die_with_supervisor() -> None:

@@ -6,7 +6,9 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
+from lightning_byoc.launch import working_folder
 from lightning_byoc.launch.coordinator import JobOutcome, JobState, blame_order
+from lightning_byoc.launch.delivery import Delivery
 from lightning_byoc.launch.environment import own_cores
 from lightning_byoc.launch.plan import Plan
 from lightning_byoc.launch.worker_process import Returned, WorkerProcess
@@ -28,7 +30,8 @@ class Workers:
         recorder.begin(plan.job, self.heartbeat)
         self.restarts = 0
         self._plan, self._local_address = plan, local_address
-        self._is_published = self._is_restarting = False
+        self._delivery: Delivery | None = None
+        self._is_restarting = False
         self._failed_at: int | None = None
         self._stuck: list[Failure] = []
         self._processes: list[WorkerProcess] = []
@@ -70,9 +73,25 @@ class Workers:
         for process in self._processes:
             process.kill()
 
+    def flush_files(self) -> None:
+        """Workers that are about to be killed may hold the end of a log in memory."""
+        for process in self._processes:
+            process.flush_files()
+
+    def deliver(self) -> Delivery | None:
+        """Begin to put the results in their places, once no worker writes any more."""
+        if self._plan.workspace and not self._delivery:
+            self._delivery = Delivery(self._plan.workspace, lambda: self.heartbeat.stopping_seconds)
+        return self._delivery
+
     def _fork(self, work: Work, rank: int, local_rank: int) -> WorkerProcess:
         plan, cluster = self._plan, self._plan.job.cluster
-        worker = Worker(plan.job, plan.settings, self.heartbeat, bool(plan.gpus), self._failed_at)
+        assert plan.workspace
+        worker = Worker(plan.job, plan.settings, self.heartbeat, plan.workspace, plan.inputs, bool(plan.gpus))
+        if restart := self._recorder.last_restart:
+            has_crashed = self.restarts or not restart.is_exact
+            worker = replace(worker, last_attempt="crashed" if has_crashed else "ended")
+        worker = replace(worker, failed_at=self._failed_at)
         cores = own_cores(cluster, plan.processes, rank, self._local_address) if plan.pins_cores else []
         ranks = {"RANK": str(rank), "LOCAL_RANK": str(local_rank), "TORCHELASTIC_USE_AGENT_STORE": "False"}
         run = partial(_run, work, worker, local_rank, cores)
@@ -85,23 +104,26 @@ class Workers:
         for process in self._processes:
             process.kill_and_wait()
         self.restarts, self._failed_at, self._is_restarting, self._stuck = number, cause.step, True, []
-        self._is_published = False
         self.heartbeat.begin_setup(everywhere=True)
         self._recorder.workers_restart(reason, cause.step or 0)
         self.heartbeat.steps[:], self.heartbeat.first_step.value = [0] * self._plan.processes, -1
         for stopwatch in self.heartbeat.stopwatches:
             stopwatch.switch(Part.START_UP)
-        if self._plan.reset:
-            self._plan.reset()
+        if self._delivery:
+            self._delivery.wait()
+        self._delivery = None
+        if self._plan.workspace:
+            working_folder.reset(self._plan.workspace, self._plan.source)
 
     def _finish(self, stopped: bool) -> JobOutcome | None:
         self.heartbeat.begin_setup(everywhere=True)
         exited = [process.has_exited() for process in self._processes]
         if not all(exited):
             return None
-        if self._plan.publish and not self._is_published:
-            self._is_published = True
+        if self._plan.publish and not self._delivery:
             self._plan.publish()
+        if (delivery := self.deliver()) and not delivery.is_done():
+            return None
         return "stopped" if stopped else "finished"
 
     def _stall_cause(self) -> str:

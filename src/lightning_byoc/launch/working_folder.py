@@ -1,31 +1,35 @@
-"""The folder that a user's script runs in: the channels appear there, and what it makes there is kept."""
+"""The folder that the user's code runs in. The channels appear there."""
 
 import os
 import shutil
-from collections.abc import Collection
+import stat
 from dataclasses import replace
 from pathlib import Path
 
-from lightning_byoc.sagemaker.archives import own_files, unless_deleted
+from lightning_byoc.runtime.workspace import Workspace, is_in, stamp_of
+from lightning_byoc.sagemaker.archives import unless_deleted
 from lightning_byoc.sagemaker.job import SOURCE_CHANNEL, Job
 from lightning_byoc.sagemaker.log_lines import say
 
-OUTPUT_LIMIT_MB = 1024
+
+def private_folder(scratch: Path) -> Path:
+    return scratch.resolve() / "work"
 
 
 def with_working_folder(job: Job, scratch: Path) -> Job:
-    """The source may be read-only, or the user's own folder, so the script gets a copy."""
-    if not job.has_source or job.source_dir.is_relative_to(scratch / "code"):
-        return job
-    shutil.copytree(job.source_dir, scratch / "work", ignore_dangling_symlinks=True, copy_function=_copy)
-    for parent, _, _ in os.walk(scratch / "work"):
+    """The source may be read-only, or the user's own folder, so the code gets a copy."""
+    # Deep enough that ../runs, and the like, are still in the private folder.
+    folder = private_folder(scratch) / "a/b/c/project"
+    shutil.copytree(job.source_dir, folder, ignore_dangling_symlinks=True, copy_function=_copy)
+    for parent, _, _ in os.walk(folder):
         Path(parent).chmod(0o755)
-    return replace(job, source_dir=scratch / "work")
+    return replace(job, source_dir=folder)
 
 
 def _copy(source: str, destination: str) -> None:
     with unless_deleted(Path(source)):
         shutil.copy2(source, destination)
+        Path(destination).chmod(Path(source).stat().st_mode | stat.S_IWUSR)
 
 
 def link_channels(job: Job) -> list[Path]:
@@ -47,33 +51,25 @@ def link_channels(job: Job) -> list[Path]:
     return links
 
 
-def collect_outputs(job: Job, before: Collection[Path]) -> None:
-    """Copy the new files to output/data. SageMaker merges all hosts' files, so later hosts get a folder."""
-    files = own_files(job.source_dir, job.root)
-    new = {file: version.size for file, version in files.items() if file not in before}
-    room, left_out = OUTPUT_LIMIT_MB * 2**20, []
-    for file in sorted(new, key=new.__getitem__):
-        name = file.relative_to(job.source_dir)
-        if (room := room - new[file]) < 0:
-            left_out.append(str(name))
+def reset(workspace: Workspace, source: Path) -> None:
+    """Restarted workers must find the job's own folders as they would on a new instance."""
+    # A recipe's model stays until the new workers have a better one.
+    folders = [
+        workspace.output,
+        *[workspace.model] * workspace.runs_script,
+        *filter(None, [workspace.private]),
+    ]
+    for path, stamp in reversed(workspace.changed().items()):
+        if not is_in(path, folders) or (path in workspace.at_start and not is_in(path, [workspace.source])):
             continue
-        destination = job.output_data_dir / name
-        if job.cluster.node_rank or destination.exists():
-            destination = job.output_data_dir / job.cluster.current_host / name
-        destination.parent.mkdir(parents=True, exist_ok=True)
-        with unless_deleted(file):
-            shutil.copyfile(file, destination)
-    if left_out:
-        say(
-            f"Warning: the script's files pass {OUTPUT_LIMIT_MB} MB, so the largest {len(left_out)} are not "
-            f"kept, such as {left_out[-1]}. Write those to {{output_dir}}, which has no limit."
-        )
-
-
-def remove_outputs(job: Job, before: Collection[Path]) -> None:
-    """A script that restarts must find its folder as it would on a new instance."""
-    for path in sorted(set(job.source_dir.rglob("*")).difference(before), reverse=True):
-        if path.is_dir() and not path.is_symlink():
-            path.rmdir()
-        elif path.parent.resolve().is_relative_to(job.source_dir.resolve()):
-            path.unlink(missing_ok=True)
+        if stamp.kind == stat.S_IFDIR:
+            shutil.rmtree(path)
+        else:
+            path.unlink()
+    for path in workspace.at_start if workspace.private else ():
+        original = source / os.path.relpath(path, workspace.source)
+        if path.is_relative_to(workspace.source) and not os.path.lexists(path) and original.is_file():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            _copy(str(original), str(path))
+            workspace.at_start[path] = workspace.restorable[path] = stamp_of(path) or workspace.at_start[path]
+    workspace.forget_new()

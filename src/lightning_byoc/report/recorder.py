@@ -18,6 +18,7 @@ from lightning_byoc.report.page import BESIDE_OWN, REPORT, records_in, render
 from lightning_byoc.report.record import TITLES, TRAINING_PARTS, HostUsage, Restart, RunRecord
 from lightning_byoc.runtime.heartbeat import Heartbeat
 from lightning_byoc.runtime.stopwatch import Part, Stopwatch
+from lightning_byoc.sagemaker import model_folder
 from lightning_byoc.sagemaker.cluster import Cluster
 from lightning_byoc.sagemaker.job import Job
 from lightning_byoc.sagemaker.secret_values import masked_hyperparameters
@@ -43,6 +44,10 @@ class Recorder:
         self._job, self._heartbeat = job, heartbeat
         if heartbeat and job.cluster.current_host == job.cluster.training_hosts[0]:
             self._history = History(job.checkpoint_dir, job.cluster.rehearsal)
+
+    @property
+    def last_restart(self) -> Restart | None:
+        return next(reversed(self._history.earlier.restarts), None)
 
     def usage(self, cluster: Cluster, is_final: bool = False) -> HostUsage:
         """Call this at every tick."""
@@ -80,6 +85,7 @@ class Recorder:
         for part in TRAINING_PARTS:
             seconds[Part.LOST] += lost * seconds[part]
             seconds[part] *= 1 - lost
+        table = folder / model_folder.BESIDE_OWN / "metrics.csv"
         run = RunRecord(
             job.name if job else "local",
             outcome,
@@ -88,7 +94,7 @@ class Recorder:
             dict(zip(TITLES.values(), seconds, strict=True)),
             list(hosts),
             earlier.restarts,
-            _read_curves(folder / "metrics.csv"),
+            _read_curves(table if table.exists() else folder / table.name),
             bool(job and job.cluster.data_hosts),
         )
         folder.mkdir(parents=True, exist_ok=True)

@@ -74,15 +74,3 @@ class RankStateful(Protocol):
     def state_dict(self) -> StateDict: ...
 
     def load_state_dicts(self, states: list[StateDict]) -> None: ...
-
-
-class LocalFiles(Protocol):
-    """Files on the first host's disk that belong to a checkpoint, and would be lost with that disk."""
-
-    def begin_fit(self) -> None: ...
-
-    def save(self) -> StateDict:
-        """Only rank 0 calls this."""
-
-    def restore(self, state: StateDict, checkpoint: StateDict) -> None:
-        """Put the files back, and correct their paths in the checkpoint."""

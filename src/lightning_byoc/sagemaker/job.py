@@ -31,6 +31,8 @@ _PLATFORM_PREFIXES = ("sagemaker-", _TUNING_KEY, "mp-parameters", "default-user-
 class Channel:
     folder: Path
     sharded: bool = False
+    # In FastFile mode, a file is fetched from S3 as it is read.
+    streamed: bool = False
 
     @property
     def is_empty(self) -> bool:
@@ -158,5 +160,6 @@ def _read_channels(root: Path) -> dict[str, Channel]:
             raise JobError(
                 f"channel '{name}' uses {mode} mode, which is not supported. Use File or FastFile."
             )
-        channels[name] = Channel(data / name, sharded=config.get("S3DistributionType") == "ShardedByS3Key")
+        sharded = config.get("S3DistributionType") == "ShardedByS3Key"
+        channels[name] = Channel(data / name, sharded, streamed=mode == "FastFile")
     return channels

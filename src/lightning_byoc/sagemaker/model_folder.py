@@ -11,14 +11,14 @@ from lightning_byoc.sagemaker.sync import until_complete
 # Format 2 adds the file STATE. A model that has nothing to put there is still written as format 1.
 FORMAT_VERSION = 2
 WEIGHTS, STATE = "model.safetensors", "state.pt"
-# The folder for the export, where a script has written a model of its own.
+# The container's files wait in this subfolder, and stay there if the user's code has taken their names.
 BESIDE_OWN = "lightning-byoc"
-_CONFIG, _ARCHIVE = "config.json", "model.tar.gz"
+CONFIG, _ARCHIVE = "config.json", "model.tar.gz"
 
 
 def open_model(path: Path, scratch: Path) -> Path:
     """The model's folder. `path` is that, or an archive, or holds one of them at any depth."""
-    if path.is_dir() and not any((it / _CONFIG).exists() for it in (path, path / BESIDE_OWN)):
+    if path.is_dir() and not any((it / CONFIG).exists() for it in (path, path / BESIDE_OWN)):
         found = [file.parent for file in path.rglob(WEIGHTS)] or list(path.rglob(_ARCHIVE))
         found = found or list(path.glob("*.tar.gz"))
         if len(found) > 1:
@@ -28,26 +28,32 @@ def open_model(path: Path, scratch: Path) -> Path:
     if path.is_file():
         unpack(path, scratch)
         path = scratch
-    return path / BESIDE_OWN if (path / BESIDE_OWN / _CONFIG).exists() else path
+    return path / BESIDE_OWN if (path / BESIDE_OWN / CONFIG).exists() else path
 
 
 def read_model_config(folder: Path) -> dict[str, Any]:
     try:
-        config: dict[str, Any] = json.loads((folder / _CONFIG).read_bytes())
+        config: dict[str, Any] = json.loads((folder / CONFIG).read_bytes())
         version = int(config["format_version"])
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise JobError(
-            f"{folder} holds no exported model: {_CONFIG} is missing or broken ({error})."
+            f"{folder} holds no exported model: {CONFIG} is missing or broken ({error})."
         ) from error
     if version > FORMAT_VERSION:
         raise JobError(
             f"this model has format {version}, but this release reads up to {FORMAT_VERSION}. Upgrade."
         )
     if missing := {"recipe", "model_class", "arguments", "precision", "extra_state"} - config.keys():
-        raise JobError(f"{folder / _CONFIG} is broken: it lacks {', '.join(sorted(missing))}.")
+        raise JobError(f"{folder / CONFIG} is broken: it lacks {', '.join(sorted(missing))}.")
     return config
 
 
 def write_model_config(folder: Path, config: dict[str, Any]) -> None:
-    with until_complete(folder / _CONFIG, ".partial") as unfinished:
+    with until_complete(folder / CONFIG, ".partial") as unfinished:
         unfinished.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+
+
+def holds_foreign_model(folder: Path) -> bool:
+    """An earlier attempt on the same disk may have exported already."""
+    is_ours = (folder / CONFIG).is_file() and b'"format_version"' in (folder / CONFIG).read_bytes()[:100]
+    return not is_ours and any((folder / name).exists() for name in (WEIGHTS, STATE, CONFIG))

@@ -29,3 +29,27 @@ def until_complete(file: Path, suffix: str = IGNORED) -> Iterator[Path]:
 def remove_with_markers(file: Path) -> None:
     for stale in (file, marker(file, UPLOADING), marker(file, UPLOADED)):
         stale.unlink(missing_ok=True)
+
+
+def is_synced(folder: Path) -> bool:
+    """Whether the sync has shown itself there."""
+    return any(file.name.endswith((UPLOADING, UPLOADED)) for file in folder.rglob("*.sagemaker-*"))
+
+
+def synced_files(folder: Path, since_ns: int) -> list[Path]:
+    """Those that were written after that time, and so were not downloaded."""
+    files = []
+    for file in folder.rglob("*"):
+        with suppress(FileNotFoundError):
+            is_marker = file.name.endswith((IGNORED, UPLOADING, UPLOADED))
+            if file.is_file() and not is_marker and file.stat().st_ctime_ns > since_ns:
+                files.append(file)
+    return files
+
+
+def is_uploaded(file: Path) -> bool:
+    """A file that is gone needs no upload, and an older marker belongs to an earlier version."""
+    try:
+        return marker(file, UPLOADED).stat().st_mtime_ns >= file.stat().st_mtime_ns
+    except FileNotFoundError:
+        return not file.exists()

@@ -10,6 +10,7 @@ Row = dict[str, float]
 
 def write_table(rows: list[Row], folder: Path) -> None:
     names = list(dict.fromkeys(["epoch", "step", *(name for row in rows for name in row)]))
+    folder.mkdir(parents=True, exist_ok=True)
     with (folder / "metrics.csv").open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(map(printed_name, names))

@@ -9,6 +9,7 @@ from threadpoolctl import threadpool_limits
 
 from lightning_byoc.compat.trainer import set_rank
 from lightning_byoc.runtime.distributed import DistContext
+from lightning_byoc.runtime.write_watch import watch_writes
 from lightning_byoc.worker import Worker
 
 # Advice that does not apply here, because the container distributes the data and reduces the metrics.
@@ -27,6 +28,7 @@ _NOISE = (
 def set_up_process(worker: Worker, threads: int | None = None) -> DistContext:
     ranks = DistContext(worker.job.cluster, worker.heartbeat.stopwatch)
     set_rank(ranks.rank)
+    watch_writes(worker.workspace)
     # torch and NumPy read their thread counts before this process was forked.
     threads = threads or int(os.environ["OMP_NUM_THREADS"].partition(",")[0])
     threadpool_limits(threads, user_api="blas")

@@ -2,8 +2,10 @@
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -11,11 +13,14 @@ from lightning.pytorch.callbacks import Timer
 from lightning.pytorch.loggers.logger import DummyLogger, Logger
 
 from lightning_byoc.compat.loops import epoch_is_ending, steps_left, steps_taken
+from lightning_byoc.compat.patching import patch_method
 from lightning_byoc.compat.trainer import callbacks_of
 from lightning_byoc.runtime import device
 from lightning_byoc.runtime.protocols import StateDict
+from lightning_byoc.sagemaker.known_secrets import known_secrets
 from lightning_byoc.sagemaker.log_lines import PROGRESS_SECONDS, metric_line, time_left_field
-from lightning_byoc.sagemaker.secret_values import masked_hyperparameters
+from lightning_byoc.sagemaker.model_folder import BESIDE_OWN
+from lightning_byoc.sagemaker.secret_values import masked, masked_hyperparameters
 from lightning_byoc.training import metric_files, tracking
 from lightning_byoc.training.metric_files import Row
 from lightning_byoc.training.metrics import MetricAggregator
@@ -54,6 +59,7 @@ class MetricsReporter:
         self._ranks = metrics.ranks
         self._metrics = metrics
         self._job = worker.job
+        self._folder = worker.job.output_data_dir / BESIDE_OWN
         self._given = masked_hyperparameters(worker.settings.given)
         self._buffered = BufferedLogger(metrics)
         self._trackers: list[Logger] = []
@@ -82,6 +88,20 @@ class MetricsReporter:
                 values = {name: value for name, value in row.items() if name != "step"}
                 self._trackers[0].log_metrics(values, int(row["step"]))
         self._trainer.loggers = [*loggers, *self._trackers, self._buffered]
+
+    @contextmanager
+    def masking_hyperparameters(self) -> Iterator[None]:
+        """Lightning hands the model's hyperparameters to the loggers, which write or upload them."""
+
+        def log(stock: Any, params: Any, *arguments: Any, **keywords: Any) -> None:
+            stock(masked(params), *arguments, **keywords)
+
+        with ExitStack() as patches:
+            for logger in self._trainer.loggers if known_secrets() else ():
+                patches.enter_context(
+                    patch_method(logger, "log_hyperparams", partial(log, logger.log_hyperparams))
+                )
+            yield
 
     def restart_clock(self) -> None:
         self._clock = time.monotonic()
@@ -137,11 +157,11 @@ class MetricsReporter:
 
     def write_table(self) -> None:
         if self._ranks.rank == 0 and (rows := [*chain(*self.tables)]):
-            metric_files.write_table(rows, self._job.output_data_dir)
+            metric_files.write_table(rows, self._folder)
 
     def finish(self, stopped: bool) -> None:
-        metric_files.write_table([*chain(*self.tables)], self._job.output_data_dir)
-        metric_files.draw_curves(self.rows, self._job.output_data_dir)
+        metric_files.write_table([*chain(*self.tables)], self._folder)
+        metric_files.draw_curves(self.rows, self._folder)
         if stopped:
             step = steps_taken(self._trainer)
             self._ranks.print(f"Stopped at step {step}. Starting the job again continues from there.")

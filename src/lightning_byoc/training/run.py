@@ -10,7 +10,11 @@ from lightning.pytorch.callbacks import LearningRateFinder
 from lightning.pytorch.trainer.states import TrainerFn
 
 from lightning_byoc.checkpoints.best_weights import BestWeights
+from lightning_byoc.checkpoints.file_names import PACKS
 from lightning_byoc.checkpoints.fingerprint import Fingerprint
+from lightning_byoc.checkpoints.finished_fit import gather_inputs, refusal_for
+from lightning_byoc.checkpoints.kept_files import KeptFiles
+from lightning_byoc.checkpoints.latest import LoadedCheckpoint
 from lightning_byoc.checkpoints.manager import CheckpointManager, Stopped
 from lightning_byoc.checkpoints.resume import Resume
 from lightning_byoc.checkpoints.training_state import TrainingState
@@ -20,6 +24,7 @@ from lightning_byoc.compat.patching import patch_method
 from lightning_byoc.compat.trainer import callbacks_of, is_tuning, set_callbacks
 from lightning_byoc.runtime.protocols import JobStrategy
 from lightning_byoc.runtime.stopwatch import Part
+from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.sagemaker.log_lines import recovered_line
 from lightning_byoc.training.epoch_end import EpochEndCallback
 from lightning_byoc.training.metrics import MetricAggregator
@@ -39,17 +44,21 @@ class Run(Callback):
         self.trainer = trainer = metrics.trainer
         self.ranks = ranks = metrics.ranks
         self.loaders = metrics.loaders
-        self.stopped = False
+        self.stopped = self.has_ended_training = False
         self.reporter = MetricsReporter(worker, metrics)
         self.best = BestWeights(trainer, worker.settings, ranks, strategy)
         self._monitor_mode = MonitorMode(worker.settings, metrics, self.best)
+        self.files = KeptFiles(trainer, ranks, worker.workspace)
         self.state = TrainingState(
-            trainer, ranks, strategy, self.loaders, metrics, self.reporter, self.best, fingerprint
+            trainer, ranks, strategy, self.loaders, metrics, self.reporter, self.best, fingerprint, self.files
         )
         self.checkpoints = CheckpointManager(self.state, worker.job, worker.settings, worker.heartbeat)
         self.probe = RehearsalProbe(trainer, worker, ranks.rank)
         # The steps of a script's earlier fits.
         self.steps_before = 0
+        # Set from the start of a fit until its first step, if its checkpoint is from other code or data.
+        self.refusal: JobError | None = None
+        self._defers_refusal = False
         self.resume: Resume | None = None
         self._patches = ExitStack()
         self._epoch_end = EpochEndCallback()
@@ -59,17 +68,32 @@ class Run(Callback):
     def running(self, ckpt_path: Any) -> Iterator[Any]:
         """Surrounds each call of `fit`, `validate`, `test` or `predict`."""
         self._go_first()
+        self.has_ended_training = False
         with self._patches:
             fits = self.trainer.state.fn == TrainerFn.FITTING and not is_tuning(self.trainer)
-            resumed = self.checkpoints.open_folder() if fits else None
+            resumed = self._open_checkpoints() if fits else None
+            self._patches.callback(self.files.after_hooks)
             if resumed:
                 self.resume = Resume(resumed, self.state)
                 self._first_load = self._patches.enter_context(self.resume.begin_first_load())
             # A job that starts from another job's checkpoint is a run of its own to a tracker.
             self.reporter.open_trackers(resumed.state["history"] if resumed and resumed.is_own else None)
+            self._patches.enter_context(self.reporter.masking_hyperparameters())
             self._patches.callback(self.ranks.stopwatch.switch, Part.START_UP)
             yield resumed.name if resumed else ckpt_path
         self.worker.heartbeat.begin_setup()
+
+    def _open_checkpoints(self) -> LoadedCheckpoint | None:
+        last_attempt = self.ranks.broadcast(self.worker.last_attempt, 0)
+        resumed = self.checkpoints.open_folder(follows_crash=last_attempt == "crashed")
+        self.files.packs = self.checkpoints.folder / PACKS
+        self.state.fingerprint.inputs = gather_inputs(self.worker.inputs, self.worker.job, self.ranks)
+        self.refusal = refusal_for(resumed, self.state.fingerprint, bool(last_attempt)) if resumed else None
+        # A script that has not finished may yet train in a later fit.
+        self._defers_refusal = bool(
+            self.worker.job.command and (last_attempt or self.worker.settings.resume_from)
+        )
+        return resumed
 
     def setup(self, trainer: Trainer, model: LightningModule, stage: str) -> None:
         self._go_first()  # the model's own callbacks have joined by now
@@ -95,10 +119,10 @@ class Run(Callback):
         return Outcome.STOPPED if self.stopped else Outcome.FINISHED
 
     def finish(self) -> None:
-        """Write the metrics, and wait for the last checkpoint's upload. Every rank must call this."""
+        """Write the metrics and the last checkpoint to their ends. Every rank must call this."""
         if self.ranks.rank == 0:
             self.reporter.finish(self.stopped)
-        self.checkpoints.wait_for_upload()
+        self.checkpoints.flush()
         self.ranks.barrier()
 
     def on_exception(self, trainer: Trainer, model: LightningModule, exception: BaseException) -> None:
@@ -112,9 +136,13 @@ class Run(Callback):
         self.state.before_start_hooks()
         if self.resume:
             self.resume.before_start_hooks()
+        else:
+            self.files.begin_fit()
+        self.files.before_fits_start_hooks()
 
     def on_train_start(self, trainer: Trainer, model: LightningModule) -> None:
         self._monitor_mode.require()
+        self.files.before_fits_start_hooks()
         if (settings := self.worker.settings).compile:
             # Only the step is swapped, so the weights keep their names and the export stays plain.
             step = torch.compile(model.training_step, mode=settings.compile_mode)
@@ -124,6 +152,7 @@ class Run(Callback):
 
     def after_start_hooks(self) -> None:
         if self._is_active:
+            self.files.after_fits_start_hooks()
             self.state.after_start_hooks()
             if self.resume:
                 self.resume.after_start_hooks()
@@ -132,11 +161,14 @@ class Run(Callback):
 
     def on_train_epoch_start(self, *_: Any) -> None:
         self.state.optimizers.begin_epoch()
+        self.files.before_epochs_start_hooks()
 
     def making_train_loader(self) -> AbstractContextManager[None]:
+        self.files.before_loaders()
         return self.loaders.making_train_loader()
 
     def before_first_batch(self) -> None:
+        self.files.after_hooks()
         if self._is_active:
             if self.resume:
                 self.resume.before_first_batch()
@@ -172,6 +204,7 @@ class Run(Callback):
 
     def after_batch(self, validation_is_next: bool) -> None:
         if self._is_active:
+            self.refusal = None
             self.worker.heartbeat.steps[self.worker.heartbeat.local_rank] = self._job_step
             expects_stop = self.checkpoints.has_stepped and self.probe.after_step(self._job_step)
             self.checkpoints.after_batch(validation_is_next, expects_stop)
@@ -184,9 +217,13 @@ class Run(Callback):
         self._end_epoch("train")
 
     def on_train_end(self, *_: Any) -> None:
-        self.checkpoints.end_training()
+        if not self.refusal:
+            self.checkpoints.end_training()
+        elif not self._defers_refusal:
+            raise self.refusal
         self.ranks.stopwatch.switch(Part.START_UP)
         self.best.end_training()
+        self.has_ended_training = True
 
     # Validation and testing
 

@@ -7,26 +7,26 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 
+from lightning_byoc.checkpoints.file_places import model_checkpoints, relocate
 from lightning_byoc.checkpoints.model_state import is_saveable
 from lightning_byoc.compat.patching import patch_method
-from lightning_byoc.runtime.distributed import DistContext
-from lightning_byoc.runtime.moved_folder import with_moved_folder
 from lightning_byoc.runtime.protocols import StateDict
 from lightning_byoc.runtime.stopwatch import Part
-from lightning_byoc.sagemaker.archives import version_of
+from lightning_byoc.sagemaker.archives import Version, version_of
+from lightning_byoc.sagemaker.sync import until_complete
+from lightning_byoc.training.run import Run
 
 _CHUNK_BYTES = 64 * 2**20
 
 
 class CheckpointFiles:
-    def __init__(self, trainer: Trainer, ranks: DistContext, copies: list[Path]) -> None:
-        """`copies` collects the files that this host gets from the first."""
-        self._trainer, self._ranks, self._copies = trainer, ranks, copies
-        # Every path that the Trainer was asked to save to, as this rank would write it.
-        self.saved: dict[Path, None] = {}
+    def __init__(self, run: Run, copies: dict[Path, Version]) -> None:
+        """`copies` collects the files that this host gets from the first, outside the checkpoint folder."""
+        self._trainer = trainer = run.trainer
+        self._ranks = ranks = run.ranks
+        self._run, self._copies = run, copies
         self._patches, strategy = ExitStack(), trainer.strategy
         save, load = strategy.save_checkpoint, strategy.checkpoint_io.load_checkpoint
         self._stock_load = load
@@ -36,7 +36,7 @@ class CheckpointFiles:
                 save(checkpoint, filepath, storage_options)
             ranks.stopwatch.count_save()
             if "://" not in str(filepath):
-                self.saved[Path(filepath).absolute()] = None
+                run.files.trainers_saves[Path(filepath).absolute()] = None
                 if trainer.state.status != "running":
                     self._send(Path(filepath))
 
@@ -45,7 +45,7 @@ class CheckpointFiles:
 
     @property
     def callbacks(self) -> list[ModelCheckpoint]:
-        return [it for it in self._trainer.checkpoint_callbacks if isinstance(it, ModelCheckpoint)]
+        return model_checkpoints(self._trainer)
 
     def load(self, path: Any, *arguments: Any, **keywords: Any) -> StateDict:
         try:
@@ -56,25 +56,21 @@ class CheckpointFiles:
             checkpoint = rest | {"hyper_parameters": dict(self._trainer.lightning_module.hparams)}
         # A file from before a restart names the folder that its callback had then.
         writers = [it for it in self.callbacks if it.dirpath and Path(path).is_relative_to(it.dirpath)]
-        self.relocate(checkpoint, writers)
+        relocate(checkpoint, writers)
         return checkpoint
-
-    def relocate(self, checkpoint: StateDict, callbacks: list[ModelCheckpoint]) -> None:
-        for callback in callbacks:
-            if state := checkpoint.get("callbacks", {}).get(callback.state_key):
-                moved = with_moved_folder(state, state["dirpath"], callback.dirpath)
-                checkpoint["callbacks"][callback.state_key] = moved
 
     def share(self) -> None:
         """Let `load_from_checkpoint` find the best and the last after a fit. Every rank must call this."""
         names = [name for it in self.callbacks for name in (it.best_model_path, it.last_model_path)]
         chosen = [Path(name) for name in names if name and "://" not in name]
         folders = [it.dirpath for it in self.callbacks if it.dirpath]
-        others = [path for path in self.saved if not any(map(path.is_relative_to, folders))]
+        others = [
+            path for path in self._run.files.trainers_saves if not any(map(path.is_relative_to, folders))
+        ]
         # A callback names the first host's working folder, and the script itself may name its own.
-        relative = self._ranks.broadcast([_relative(path) for path in (*chosen, *others)], 0)
-        for path in dict.fromkeys([*chosen, *relative]):
-            self._send(path)
+        paths = dict.fromkeys([*chosen, *map(_relative, (*chosen, *others))])
+        for path in self._ranks.broadcast(paths, 0):
+            self._send(self._run.files.on_this_host(path))
 
     def _send(self, path: Path) -> None:
         ranks = self._ranks
@@ -83,18 +79,22 @@ class CheckpointFiles:
         receives = ranks.local_rank == 0 and version != firsts
         if not firsts or not any(ranks.gather(receives)):
             return
+        file: Any
         with ExitStack() as files:
             if receives:
                 path.parent.mkdir(parents=True, exist_ok=True)
-                self._copies.append(path.absolute())
-            if receives or ranks.rank == 0:
-                file = files.enter_context(path.open("wb" if receives else "rb"))
+                file = files.enter_context(files.enter_context(until_complete(path)).open("wb"))
+            elif ranks.rank == 0:
+                file = files.enter_context(path.open("rb"))
             while chunk := ranks.broadcast(file.read(_CHUNK_BYTES) if ranks.rank == 0 else b"", 0):
                 if receives:
                     file.write(chunk)
         if receives:
             # With the first host's time, the copy has its version and is not sent again.
             os.utime(path, ns=(firsts.changed_at_ns, firsts.changed_at_ns))
+            # A deletion in the checkpoint folder would delete the first host's file in S3.
+            if not path.resolve().is_relative_to(self._run.worker.workspace.checkpoints):
+                self._copies[path.absolute()] = firsts
         ranks.barrier()
 
 

@@ -1,5 +1,9 @@
-"""Export the model of a script's last fit, without touching the model that the script goes on to use."""
+"""Export the model at the end of each fit, without touching the one that the script goes on to use.
 
+It waits in a subfolder, from which the supervisor takes it however the script ends.
+"""
+
+import shutil
 import sys
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -23,7 +27,6 @@ from lightning_byoc.inference.weights_file import write_weights
 from lightning_byoc.sagemaker.archives import own_files
 from lightning_byoc.sagemaker.model_folder import (
     BESIDE_OWN,
-    STATE,
     WEIGHTS,
     read_model_config,
     write_model_config,
@@ -37,8 +40,11 @@ _SMALL_FILE_BYTES = 2**18
 
 
 class ScriptExport:
-    def __init__(self, run: Run, files: CheckpointFiles, constructors: ConstructorLog) -> None:
-        """Choose the weights now, at the end of the fit. Every rank must do this."""
+    def __init__(
+        self, run: Run, files: CheckpointFiles, constructors: ConstructorLog, source: Mapping[str, Path]
+    ) -> None:
+        """Choose the weights and write them. Every rank must do this. `source` is what came with the job."""
+        self._source, self._folder = source, run.worker.job.model_dir / BESIDE_OWN
         self._run, self._job, self._model = run, run.worker.job, run.trainer.lightning_module
         trainer, best = run.trainer, run.best
         self._progress: dict[str, Any] = {"step": trainer.global_step}
@@ -70,6 +76,14 @@ class ScriptExport:
         }
         self._main = sys.modules["__main__"]
         self._path, self._words = list(sys.path), constructors.describe(masked_words(sys.argv[1:]))
+        if self._weights is not None:
+            check_finite(self._weights, self._model, self._progress["step"])
+        self._write_weights()
+        self._describe()
+        run.reporter.write_table()
+        run.checkpoints.flush()
+        # An error on another rank would otherwise end the job before rank 0 has written the model.
+        run.ranks.barrier()
 
     def _take_best_file(self, chooser: Any, files: CheckpointFiles) -> bool:
         ranks, path = self._run.ranks, chooser.best_model_path
@@ -89,29 +103,30 @@ class ScriptExport:
             }
         return True
 
-    def write(self, source: Mapping[str, Path], stopped: bool) -> None:
-        """Once the script has ended. `source` holds the files that it came with."""
-        run, folder = self._run, self._job.model_dir
-        is_first = run.ranks.rank == 0
-        if (
-            is_first
-            and any((folder / name).exists() for name in (WEIGHTS, STATE, "config.json"))
-            and not _is_ours(folder)
-        ):
-            folder /= BESIDE_OWN
-            folder.mkdir(exist_ok=True)
-            run.ranks.print(f"The script wrote a model of its own, so the export is in {folder}.")
-        if self._weights is not None:
-            check_finite(self._weights, self._model, self._progress["step"])
-            rest = write_weights(folder if is_first else None, self._weights, self._full_tensor)
-        if is_first:
-            write_description(folder, rest, self._state, self._code(source), self._config(), self._arguments)
-            if not stopped:
-                self._check(folder)
+    def finish(self, stopped: bool) -> None:
+        """Once the script has ended. It may have changed its files since, or emptied the model's folder."""
+        run, folder = self._run, self._folder
+        if not run.ranks.broadcast((folder / WEIGHTS).exists(), 0):
+            self._write_weights()
+        self._describe()
+        if run.ranks.rank == 0 and not stopped:
+            self._check(folder)
         run.stopped = stopped
         run.finish()
-        if is_first and not stopped:
+        if run.ranks.rank == 0 and not stopped:
             write_model_config(folder, read_model_config(folder) | {"finished": True})
+
+    def _write_weights(self) -> None:
+        if is_first := self._run.ranks.rank == 0:
+            self._folder.mkdir(parents=True, exist_ok=True)
+        if self._weights is not None:
+            self._rest = write_weights(self._folder if is_first else None, self._weights, self._full_tensor)
+
+    def _describe(self) -> None:
+        if self._run.ranks.rank == 0:
+            shutil.rmtree(self._folder / "code", ignore_errors=True)
+            config = self._config()
+            write_description(self._folder, self._rest, self._state, self._code(), config, self._arguments)
 
     def _config(self) -> dict[str, Any]:
         references = {key: f"{it.__module__}:{it.__qualname__}" for key, it in self._classes.items()}
@@ -144,7 +159,7 @@ class ScriptExport:
             **self._progress,
         }
 
-    def _code(self, source: Mapping[str, Path]) -> dict[str, Path]:
+    def _code(self) -> dict[str, Path]:
         imported = {
             Path(getattr(it, "__dict__", {}).get("__file__") or "")
             for it in (self._main, *sys.modules.values())
@@ -152,7 +167,7 @@ class ScriptExport:
         present = own_files(self._job.source_dir, self._job.root)
         return {
             name: file
-            for name, file in source.items()
+            for name, file in self._source.items()
             if file in present and not any(map(is_secret, [Path(name), *Path(name).parents]))
             # Where the script runs in the user's own folder, nobody has chosen what may leave it.
             if file in imported
@@ -174,9 +189,3 @@ class ScriptExport:
         sys.dont_write_bytecode = True
         if difference := describe_difference(model.cpu(), load, strategy.example_input):
             self._run.ranks.print(f"Warning: the weights are exported, but the model {difference}")
-
-
-def _is_ours(folder: Path) -> bool:
-    """An earlier attempt on the same disk may have exported already."""
-    config = folder / "config.json"
-    return config.is_file() and b'"format_version"' in config.read_bytes()[:100]

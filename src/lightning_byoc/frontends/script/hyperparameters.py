@@ -54,7 +54,8 @@ def script_settings(job: Job) -> Settings:
 
 
 def placeholder_values(job: Job) -> dict[str, str]:
-    folders = {f"{canonical(name)}-dir": channel.folder for name, channel in job.channels.items()}
+    folders = {"checkpoint-dir": job.checkpoint_dir}
+    folders |= {f"{canonical(name)}-dir": channel.folder for name, channel in job.channels.items()}
     folders |= {"model-dir": job.model_dir, "output-dir": job.output_data_dir}
     return {name: str(folder) for name, folder in folders.items()} | _texts(job)
 

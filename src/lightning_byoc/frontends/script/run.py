@@ -1,5 +1,6 @@
 """One rank's run of a user's script, from its first line to the export."""
 
+import json
 import logging
 import os
 import runpy
@@ -10,12 +11,15 @@ from pathlib import Path
 
 from lightning_byoc.checkpoints.manager import Stopped
 from lightning_byoc.frontends.old_names import alias_old_names
+from lightning_byoc.frontends.script.export import ScriptExport
 from lightning_byoc.frontends.script.guards import NEVER_FITS, install_guards
 from lightning_byoc.frontends.script.hyperparameters import placeholder_values, script_fingerprint
 from lightning_byoc.frontends.script.trainers import ScriptTrainers
 from lightning_byoc.inference.construction import ConstructorLog
+from lightning_byoc.runtime.distributed import DistContext
 from lightning_byoc.runtime.seeds import seed_all
-from lightning_byoc.sagemaker.archives import own_files
+from lightning_byoc.runtime.workspace import UNIQUE_NAMES, Workspace, list_tree
+from lightning_byoc.sagemaker.archives import own_files, version_of
 from lightning_byoc.sagemaker.command import Command
 from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.sagemaker.job import Job
@@ -32,7 +36,8 @@ def run_command(worker: Worker) -> Outcome:
     logging.getLogger("lightning.pytorch").setLevel(logging.INFO)  # the model's summary is among these
     alias_old_names()
     fingerprint = script_fingerprint(job, worker.settings, source)
-    trainers = ScriptTrainers(worker, ranks, fingerprint, ConstructorLog(partial(_portable, job)))
+    make_export = partial(ScriptExport, constructors=ConstructorLog(partial(_portable, job)), source=source)
+    trainers = ScriptTrainers(worker, ranks, fingerprint, make_export)
     trainers.install()
     install_guards(trainers.refuse, lambda: bool(trainers.count), source.values())
     seed_all(worker.settings.seed)
@@ -47,13 +52,24 @@ def run_command(worker: Worker) -> Outcome:
     if trainers.error and not stopped:
         raise trainers.error
     trainers.agree_on("the end of the script")
-    for file in trainers.copied_checkpoints:
-        file.unlink(missing_ok=True)
+    for file, version in trainers.copied_checkpoints.items():
+        if version_of(file) == version:  # otherwise the script has written it since
+            file.unlink(missing_ok=True)
+    _note_unique_names(worker.workspace, ranks)
     if trainers.export:
-        trainers.export.write(source, stopped)
+        trainers.export.finish(stopped)
     elif not stopped:
-        raise JobError(NEVER_FITS)
+        raise trainers.refusal or JobError(NEVER_FITS)
     return Outcome.STOPPED if stopped else Outcome.FINISHED
+
+
+def _note_unique_names(workspace: Workspace, ranks: DistContext) -> None:
+    """SageMaker would keep only one of two hosts' files with the same name."""
+    files = [it for it in list_tree(workspace.output) if ranks.local_rank == 0 and not it.is_dir()]
+    everyones = ranks.gather({str(file.relative_to(workspace.output)) for file in files})
+    if ranks.local_rank == 0:
+        unique = everyones[ranks.rank].difference(*everyones[: ranks.rank])
+        (workspace.scratch / UNIQUE_NAMES).write_text(json.dumps([*unique]))
 
 
 def _run_as_main(command: Command, job: Job) -> None:

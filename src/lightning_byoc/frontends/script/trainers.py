@@ -4,7 +4,7 @@ import copy
 import json
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial, wraps
@@ -16,7 +16,6 @@ from lightning import Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 
 from lightning_byoc.checkpoints.fingerprint import Fingerprint
-from lightning_byoc.checkpoints.kept_files import KeptFiles
 from lightning_byoc.checkpoints.latest import fit_subfolder
 from lightning_byoc.checkpoints.manager import Stopped
 from lightning_byoc.compat import trainer as compat
@@ -25,10 +24,10 @@ from lightning_byoc.frontends.script import trainer_arguments
 from lightning_byoc.frontends.script.checkpoint_files import CheckpointFiles
 from lightning_byoc.frontends.script.export import ScriptExport
 from lightning_byoc.frontends.script.guards import OWN_PROCESSES
-from lightning_byoc.inference.construction import ConstructorLog
 from lightning_byoc.runtime.distributed import DistContext, outside_a_job
 from lightning_byoc.runtime.extension import extensions_of
 from lightning_byoc.runtime.seeds import derive_seed, seed_all
+from lightning_byoc.sagemaker.archives import Version
 from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.sagemaker.sync import until_complete
 from lightning_byoc.training.attach import attach
@@ -39,14 +38,20 @@ from lightning_byoc.worker import Worker
 
 class ScriptTrainers:
     def __init__(
-        self, worker: Worker, ranks: DistContext, fingerprint: Fingerprint, constructors: ConstructorLog
+        self,
+        worker: Worker,
+        ranks: DistContext,
+        fingerprint: Fingerprint,
+        make_export: Callable[[Run, CheckpointFiles], ScriptExport],
     ) -> None:
         self._worker, self._ranks = worker, ranks
-        self._fingerprint, self._constructors = fingerprint, constructors
+        self._fingerprint, self._make_export = fingerprint, make_export
         # What ended a call of a Trainer. The job cannot go on, even if the script catches it.
         self.error: BaseException | None = None
         self.export: ScriptExport | None = None
-        self.copied_checkpoints: list[Path] = []
+        # Why the last fit has no export. The script may go on to another.
+        self.refusal: JobError | None = None
+        self.copied_checkpoints: dict[Path, Version] = {}
         self.count = self._fits = self._calls = self._steps = 0
         self._tables: list[list[Row]] = []
         self._is_running = self._knows_ranks = False
@@ -108,7 +113,7 @@ class ScriptTrainers:
         if runs_file.exists():
             for logger, earlier in zip(trainer.loggers, json.loads(runs_file.read_bytes()), strict=False):
                 compat.continue_tracker_run(logger, earlier)
-        files = CheckpointFiles(trainer, ranks, self.copied_checkpoints)
+        files = CheckpointFiles(run, self.copied_checkpoints)
         compat.wrap_run(trainer, partial(self._call, run, files, runs_file, several))
 
     @contextmanager
@@ -133,14 +138,14 @@ class ScriptTrainers:
             self.refuse(
                 "a callback calls a Trainer that was built outside it. Build that Trainer in the callback."
             )
-        if self.agree_on(f"trainer.{TrainerFn(trainer.state.fn).value}") and not fits:
+        if self.agree_on(f"trainer.{TrainerFn(trainer.state.fn).value}") and (self.export or not fits):
             self.error = Stopped()
             raise self.error
         # Only the first host may have found the file.
         firsts_path, seed = self._ranks.broadcast((ckpt_path and str(ckpt_path), torch.initial_seed()), 0)
         self._seed = run.loaders.seed = self._seed if seed == self._last_reseed else seed
         if fits:
-            self._begin_fit(run, files, runs_file)
+            self._begin_fit(run, runs_file)
         # A script that was written for one device expects all the predictions.
         compat.set_distributes_samplers(trainer, trainer.predicting and knows_ranks and run.loaders.may_split)
         self._is_running = True
@@ -148,8 +153,14 @@ class ScriptTrainers:
             yield firsts_path
         except BaseException as error:
             self.error = None if tunes and not isinstance(error, JobError | Stopped) else error
-            if fits and isinstance(error, Stopped):
-                self.export = ScriptExport(run, files, self._constructors)
+            # A fit that has taken no step must not replace the last one's model.
+            is_stopped = isinstance(error, Stopped) and (steps_taken(trainer) or self._fits == 1)
+            # A hook may fail after all the training. The export needs every rank.
+            is_trained = (
+                run.has_ended_training and not isinstance(error, JobError | Stopped) and not run.refusal
+            )
+            if fits and (is_stopped or (is_trained and run.ranks.all_arrive(f"export/{self._calls}"))):
+                self.export = self._make_export(run, files)
             raise
         finally:
             self._is_running, self._seed = False, run.loaders.seed
@@ -159,17 +170,17 @@ class ScriptTrainers:
             self._last_reseed = torch.initial_seed()
         if fits:
             self._steps += steps_taken(trainer)
-            self.export = ScriptExport(run, files, self._constructors)
+            self.refusal = run.refusal
+            self.export = None if run.refusal else self._make_export(run, files)
             files.share()
         self._worker.heartbeat.nothing_to_save()
 
-    def _begin_fit(self, run: Run, files: CheckpointFiles, runs_file: Path) -> None:
+    def _begin_fit(self, run: Run, runs_file: Path) -> None:
         trainer, self.export = run.trainer, None
         for extension in extensions_of(run.worker.job):
             extension.check_model(run.worker.settings, type(trainer.lightning_module))
         self._fits += 1
         run.checkpoints.subfolder, run.steps_before = fit_subfolder(self._fits), self._steps
-        run.state.files = KeptFiles(run, files)
         if not run.worker.settings.monitor:
             run.best.weights = None
         if self._ranks.rank == 0 and not runs_file.exists():
