@@ -88,10 +88,11 @@ def test_a_format_2_checkpoint_continues(job, strategy, hosts):
     assert_ends_as_stored(continued(made, FORMATS / "2/checkpoints", 4), FORMATS / "2/metrics.csv")
 
 
-def test_a_script_continues_in_its_second_fit_with_the_files_of_both(job):
+@pytest.mark.parametrize("sample", [SCRIPT, FORMATS / "4"], ids=["1", "4"])
+def test_a_script_continues_in_its_second_fit_with_the_files_of_both(job, sample):
     made = job({"lightning-command": "two_fits.py", "sagemaker_submit_directory": SCRIPT / "source"}, 2)
-    shutil.copytree(SCRIPT / "checkpoints", made.hosts[0].checkpoints, dirs_exist_ok=True)
-    done = continued(made, SCRIPT / "checkpoints", 15)
+    shutil.copytree(sample / "checkpoints", made.hosts[0].checkpoints, dirs_exist_ok=True)
+    done = continued(made, sample / "checkpoints", 15)
     assert_ends_as_stored(done, SCRIPT / "output/metrics.csv", SCRIPT / "model/model.safetensors")
     for stage, best in [("head", "epoch=0-step=6.ckpt"), ("whole", "epoch=3-step=24.ckpt")]:
         ours, stored = done.data_dir / stage, SCRIPT / "output" / stage
