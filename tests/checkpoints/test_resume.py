@@ -70,14 +70,13 @@ def test_interruptions_at_the_very_end_change_nothing(job, action):
     assert_same_result(interrupted(job, hyperparameters, 1, faults), job(hyperparameters).succeed())
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
-def test_chaos_in_start_up_training_validation_saving_and_export_changes_nothing(tmp_path, strategy):
-    run_chaos(tmp_path, interruptions=5, seed=1, strategy=strategy)
+# benchmarks/chaos.py runs each of these two with either strategy, and for longer.
+def test_chaos_in_start_up_training_validation_saving_and_export_changes_nothing(tmp_path):
+    run_chaos(tmp_path, interruptions=5, seed=1, strategy="ddp")
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
-def test_workers_that_are_killed_at_random_moments_change_nothing(tmp_path, strategy):
-    run_worker_kills(tmp_path, kills=2, seed=1, strategy=strategy)
+def test_workers_that_are_killed_at_random_moments_change_nothing(tmp_path):
+    run_worker_kills(tmp_path, kills=2, seed=1, strategy="fsdp")
 
 
 def test_early_stopping_remembers_how_long_it_has_waited(job):
