@@ -33,6 +33,7 @@ def job(tmp_path, monkeypatch):
 
 def test_among_a_scripts_outputs(job, tmp_path, capsys):
     (tmp_path / "scratch").mkdir()
+    job.output_data_dir.mkdir(parents=True)
     workspace = Workspace(job, tmp_path / "scratch", None)
     workspace.at_start.clear()
     Delivery(workspace, lambda: 0).wait()

@@ -39,7 +39,7 @@ def test_every_hosts_files_and_the_model_arrive(job, tmp_path, ending, status):
         folder = host.root / "output/data" / (host.name if rank else "")
         assert torch.load(folder / f"absolute-path{elsewhere}/saved-{rank}.pt") == str(rank)
         texts = {name: name for name in ("new.txt", "project/config.yaml", "data/added.txt")}
-        texts |= {"parent-folder/runs/scores.txt": "../runs/scores.txt"}
+        texts |= {"parent-folder/runs/scores.txt": "../runs/scores.txt", "data/copied.txt": "new.txt"}
         texts |= {"buffered.log": "never flushed", "metrics.csv": "the script's own"}
         assert {name: (folder / name).read_text() for name in texts} == {
             name: f"{text} by {rank}" for name, text in texts.items()

@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import sqlite3
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -28,6 +29,7 @@ def everywhere(ending, elsewhere, output):
     for name in ("new.txt", "project/config.yaml", "../runs/scores.txt", "data/added.txt"):
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).write_text(f"{name} by {RANK}")
+    subprocess.run(["cp", "new.txt", "data/copied.txt"], check=True)
     Path(output, "metrics.csv").write_text(f"the script's own by {RANK}")
     torch.save(RANK, Path(elsewhere, f"saved-{RANK}.pt"))
     Path(elsewhere, ".tool").mkdir(exist_ok=True)

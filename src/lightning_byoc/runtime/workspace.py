@@ -3,7 +3,7 @@
 import os
 import stat
 import sys
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -66,13 +66,17 @@ class Workspace:
         self._notes = self.scratch / "written-elsewhere"
         self._notes.touch()
         self.began_at_ns = self._notes.stat().st_ctime_ns
+        # A channel on the output's disk is this host's own download, and not a disk that others write to.
+        disk = None if job.on_laptop else self.output.stat().st_dev
+        downloads = [it for it in self.channels.values() if it.is_dir() and it.stat().st_dev == disk]
+        self._channel_folders = {Path(folder) for it in downloads for folder, _, _ in os.walk(it)}
         self.at_start = self.listing()
         # In a worker, what a restart gets from the source or from the checkpoints of earlier fits.
         self.restorable = dict(self.at_start)
 
     def listing(self, more: Iterable[Path] = ()) -> Listing:
         found: Listing = {}
-        for path in (*self._listed, *sorted({*self.noted(), *more})):
+        for path in (*self._listed, *sorted({*self.noted(), *self._new_in_channels(), *more})):
             if path not in found:
                 found |= list_tree(path, self._skipped)
         return found
@@ -114,6 +118,14 @@ class Workspace:
         """Those in which nothing can be lost, because their content comes from this attempt."""
         made = {self.scratch, *(path for path, is_new in self.noted().items() if is_new)}
         return {it for it in paths if is_in(it, made) or self.is_own(it)}
+
+    def _new_in_channels(self) -> Iterator[Path]:
+        """Whoever made them. Only a folder that has changed is read, because a channel may be huge."""
+        for folder in self._channel_folders:
+            with suppress(FileNotFoundError, NotADirectoryError):
+                for path in folder.iterdir() if folder.stat().st_ctime_ns > self.began_at_ns else ():
+                    if path not in self._channel_folders and path.lstat().st_ctime_ns > self.began_at_ns:
+                        yield path
 
     @cached_property
     def _no_results(self) -> set[Path]:
