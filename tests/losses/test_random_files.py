@@ -25,7 +25,8 @@ def stock_files(seed, rank, folder, monkeypatch):
     return contents(folder / "project") | beside
 
 
-@pytest.mark.parametrize("seed", range(SEEDS))
+# With seed 33, an epoch's start hook removes a file whose folder is gone by the time of the restart.
+@pytest.mark.parametrize("seed", range(33, 33 + SEEDS))
 def test_the_output_is_that_of_an_undisturbed_run(job, seed, tmp_path, monkeypatch):
     draw = random.Random(seed)
     asked = {"checkpoint-every-steps": draw.randint(1, 3), "worker-restarts": 1}

@@ -69,10 +69,10 @@ class FileRestore:
     def before_epochs_start_hooks(self, first_run: HookUndo) -> None:
         """What they made the first time is gone, and what they removed is back."""
         self.show()
-        first_run.undo()
-        self._ranks.barrier()
         if self._ranks.local_rank == 0:
-            self._replayed.record()
+            self._replayed.record()  # first, because the undoing must be taken back too
+            first_run.undo()
+        self._ranks.barrier()
 
     def finish(self, unsteady: set[Path]) -> dict[Path, StateDict]:
         """Whatever the hooks did gives way to the checkpoint. Return the entries that are now on the disk."""
