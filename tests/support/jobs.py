@@ -16,7 +16,7 @@ import psutil
 import pytest
 
 from support import RECIPES, REPOSITORY, SCRIPTS, environment, free_port, stacks_of, wait_until
-from support.warm import WARM, enter
+from support.warm import WARM, enter, start
 
 
 class Host:
@@ -30,7 +30,7 @@ class Host:
     def start(self, variables, cold):
         (self.root / "log").touch()
         self.process = WARM.Process(target=_run_host, args=(self.root, variables, cold))
-        self.process.start()
+        start(self.process)
 
     @property
     def status(self):

@@ -11,13 +11,24 @@ import tempfile
 import traceback
 import weakref
 from functools import partial
+from multiprocessing import forkserver
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 from support import environment
 
 WARM = multiprocessing.get_context("forkserver")
 WARM.set_forkserver_preload(["warm_up"])
+
+
+def start(process):
+    """The first call starts the parent of them all, which must find warm_up.py in a benchmark too."""
+    folders = [str(Path(__file__).with_name("offline")), os.environ.get("PYTHONPATH")]
+    if folders[0] not in (folders[1] or ""):
+        with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(filter(None, folders))):
+            forkserver.ensure_running()
+    process.start()
 
 
 def enter(variables, folder, stdout, stderr):
@@ -37,7 +48,7 @@ def enter(variables, folder, stdout, stderr):
 def start_byoc(*arguments, variables=None, cwd=None, stdout=os.devnull, stderr=os.devnull):
     place = (environment(variables), cwd or Path.cwd(), stdout, stderr)
     process = WARM.Process(target=_run_command, args=(list(map(str, arguments)), place))
-    process.start()
+    start(process)
     return process
 
 
