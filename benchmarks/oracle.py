@@ -1,0 +1,61 @@
+"""Run generated programs under stock Lightning and on 1, 2 and 3 hosts, and shrink any that differ."""
+
+import argparse
+import io
+import multiprocessing
+import os
+import sys
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import redirect_stdout
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
+
+from support.oracle import judge, shrink
+from support.programs import Program
+
+
+def try_seed(options: argparse.Namespace, seed: int) -> tuple[Any, Any]:
+    program = Program.from_seed(seed)
+    with redirect_stdout(io.StringIO()):  # the jobs' logs
+        verdict = judge(program, release=options.release)
+        if verdict.kind != "same" and options.shrink:
+            return shrink(program, verdict, options.release)
+    return program, verdict
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--programs", type=int, default=300)
+    parser.add_argument("--at-once", type=int, default=os.cpu_count())
+    parser.add_argument("--shrink", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--release", type=Path, help="another checkout, to run in place of this one")
+    parser.add_argument("--keep", type=Path, help="a folder for the programs that differ")
+    options = parser.parse_args()
+
+    seeds, counts = range(options.first_seed, options.first_seed + options.programs), Counter[str]()
+    with ProcessPoolExecutor(options.at_once, multiprocessing.get_context("spawn")) as pool:
+        for seed, (program, verdict) in zip(seeds, pool.map(partial(try_seed, options), seeds), strict=True):
+            counts.update([verdict.kind, *["ddp"] * program.is_ddp, *["whole"] * verdict.ran_whole])
+            if verdict.kind != "same":
+                print(
+                    f"Seed {seed} is {verdict.kind} on {verdict.cluster}: {program}\n  {verdict.detail}",
+                    flush=True,
+                )
+                if options.keep:
+                    options.keep.mkdir(parents=True, exist_ok=True)
+                    (options.keep / f"seed-{seed}.py").write_text(program.source)
+    print(
+        f"Of {len(seeds)} programs, {counts['same']} gave the stock result, {counts['refused']} were "
+        f"refused, and {counts['silent']} differed silently. {counts['ddp']} were for DDP, and "
+        f"{counts['whole']} trained whole."
+    )
+    sys.exit(counts["silent"] > 0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,139 @@
+"""Run a script under stock Lightning and as a job, and compare what the script itself can see."""
+
+import json
+import math
+import re
+import runpy
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from support import environment, free_port
+from support.jobs import Job
+from support.programs import GLOBAL_BATCH
+from support.warm import WARM, enter, start
+
+TOLERANCE = 2e-5
+# The numbers of hosts and of processes on each.
+CLUSTERS = ((1, 1), (2, 1), (3, 1))
+TWO_PROCESSES = (1, 2)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    # "same", "refused" for a job that failed, or "silent" for one that gave another result.
+    kind: str
+    cluster: tuple = ()
+    detail: str = ""
+    # Whether some job gave up sharing its training.
+    ran_whole: bool = False
+
+
+def results_in(log):
+    return [json.JSONDecoder().raw_decode(log, found.end())[0] for found in re.finditer("RESULT ", log)]
+
+
+def run_stock(folder, *arguments, ranks=0):
+    """What folder/script.py reports under plain Python. With `ranks`, torchrun's variables are set."""
+    work = Path(tempfile.mkdtemp(dir=folder.parent))
+    variables = {"OMP_NUM_THREADS": "1"}
+    if ranks:
+        variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(ranks)}
+        variables |= {"TORCHELASTIC_RUN_ID": "stock", "LOCAL_RANK": "0", "GLOO_SOCKET_IFNAME": "lo"}
+    processes = []
+    for rank in range(ranks or 1):
+        own = environment(variables | ({"RANK": str(rank), "GROUP_RANK": str(rank)} if ranks else {}))
+        processes.append(WARM.Process(target=_run_script, args=(folder / "script.py", arguments, own, work)))
+        start(processes[-1])
+    for process in processes:
+        process.join(120)
+        process.kill()
+    log = (work / "log").read_text()
+    assert [process.exitcode for process in processes] == [0] * len(processes), log
+    return results_in(log)[0]
+
+
+def _run_script(script, arguments, variables, work):
+    import multiprocessing
+
+    enter(variables, work, work / "log", work / "log")
+    multiprocessing.set_start_method("fork", force=True)
+    sys.argv = [str(script), *map(str, arguments)]
+    sys.path.insert(0, str(script.parent))
+    runpy.run_path(str(script), run_name="__main__")
+
+
+def run_job(folder, *arguments, cluster, release=None):
+    """Its log, and whether it succeeded. `release` is another checkout, whose `byoc rehearse` runs it."""
+    (hosts, processes), words = cluster, ["script.py", *map(str, arguments)]
+    work = Path(tempfile.mkdtemp(dir=folder.parent))
+    if release:
+        flags = [
+            f"--hosts={hosts}",
+            f"--processes-per-host={processes}",
+            f"--output-dir={work}",
+            "--stall-timeout=20",
+        ]
+        variables = environment({"PYTHONPATH": str(release / "src"), "OMP_NUM_THREADS": "1"})
+        command = [sys.executable, "-m", "lightning_byoc", "rehearse", *flags, "--", *words]
+        done = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True, timeout=300)
+        return done.stdout + done.stderr, done.returncode == 0
+    asked = {"lightning-command": " ".join(words), "sagemaker_submit_directory": folder}
+    job = Job(work, asked | {"processes-per-host": processes, "stall-timeout": 30}, hosts)
+    try:
+        statuses = job.start().wait()
+    finally:
+        job.kill()
+    return job.log, not any(statuses)
+
+
+def difference(ours, stock, path="the result"):
+    """Where the two first differ, or None."""
+    if isinstance(stock, dict) and isinstance(ours, dict) and ours.keys() == stock.keys():
+        pairs = [(ours[key], stock[key], f"{path}[{key!r}]") for key in stock]
+    elif isinstance(stock, list) and isinstance(ours, list) and len(ours) == len(stock):
+        pairs = [(*pair, f"{path}[{place}]") for place, pair in enumerate(zip(ours, stock, strict=True))]
+    else:
+        are_numbers = isinstance(ours, int | float) and isinstance(stock, int | float)
+        is_close = are_numbers and math.isclose(ours, stock, rel_tol=10 * TOLERANCE, abs_tol=TOLERANCE)
+        return (
+            None
+            if is_close or repr(ours) == repr(stock)
+            else f"{path} is {ours!r:.200}, and not {stock!r:.200}"
+        )
+    return next(filter(None, (difference(*pair) for pair in pairs)), None)
+
+
+def judge(program, clusters=None, release=None):
+    """The verdict of the first cluster on which the program does not give the stock result."""
+    # The processes of one host share a disk, which matters only to a script with files.
+    clusters = clusters or (*CLUSTERS, *[TWO_PROCESSES] * bool(re.search(r"open\(|\.save", program.source)))
+    with tempfile.TemporaryDirectory() as scratch:
+        (folder := Path(scratch, "source")).mkdir()
+        (folder / "script.py").write_text(program.source)
+        stock, ran_whole = None, False
+        for cluster in clusters:
+            ranks = math.prod(cluster)
+            batch = GLOBAL_BATCH // ranks
+            if program.is_ddp:
+                stock = run_stock(folder, batch, ranks, ranks=ranks)
+            stock = stock or run_stock(folder, GLOBAL_BATCH, 1)
+            log, succeeded = run_job(folder, batch, ranks, cluster=cluster, release=release)
+            ran_whole |= "trains on each whole batch" in log
+            if not succeeded:
+                return Verdict("refused", cluster, next(iter(re.findall("ob failed.*", log)), log[-300:]))
+            for result in results_in(log) or [None]:
+                if found := difference(result, stock):
+                    return Verdict("silent", cluster, found)
+    return Verdict("same", ran_whole=ran_whole)
+
+
+def shrink(program, verdict, release=None):
+    """Leave out every feature that the fault does not need."""
+    for name in program.features:
+        smaller = replace(program, features=tuple(it for it in program.features if it != name))
+        if (again := judge(smaller, [verdict.cluster], release)).kind == verdict.kind:
+            program, verdict = smaller, again
+    return program, verdict

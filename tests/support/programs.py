@@ -1,0 +1,641 @@
+"""Ordinary Lightning scripts, each put together from a few features that a seed chooses.
+
+A script's arguments are its batch size and, for DDP, its number of hosts. It prints what it can see.
+"""
+
+import random
+import re
+import textwrap
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+GLOBAL_BATCH = 12
+TEMPLATE = """
+import argparse, collections, copy, csv, glob, json, math, os, sys
+from pathlib import Path
+import lightning as L
+import numpy as np
+import torch
+import torch.distributed as dist
+import torchmetrics
+from lightning.pytorch.callbacks import *
+from lightning.pytorch.loggers import CSVLogger, Logger
+from lightning.pytorch.utilities import CombinedLoader, rank_zero_only
+from torch import nn
+from torch.optim import lr_scheduler
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import *
+
+BATCH, HOSTS = int(sys.argv[1]), int(sys.argv[2])
+SIZE, HELD_OUT, EPOCHS = $numbers
+seen = {}
+
+
+def points(count, seed):
+    x = torch.randn(count, 4, generator=torch.Generator().manual_seed(seed))
+    return TensorDataset(torch.arange(count), x, (x[:, :1] * x[:, 1:2] + x[:, 2:3]).tanh())
+
+
+train_set, val_set = points(SIZE, 1), points(HELD_OUT, 2)
+train_loader, val_loader = DataLoader(train_set, BATCH), DataLoader(val_set, BATCH)
+$top
+
+
+class Model(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = nn.Sequential(nn.Linear(4, 6), nn.Tanh()), nn.Linear(6, 1)
+        $init
+
+    def forward(self, x):
+        hidden = self.body(x)
+        $forward
+        return self.head(hidden)
+
+    def training_step(self, batch, batch_idx):
+        $unpack
+        index, x, y = batch
+        out = self(x)
+        loss = nn.functional.mse_loss(out, y)
+        $loss
+        $step
+        $optimize
+        return loss
+
+    def validation_step(self, batch, batch_idx, dataloader_idx=0):
+        index, x, y = batch
+        out = self(x)
+        loss = nn.functional.mse_loss(out, y)
+        self.log("val_loss", loss, sync_dist=True, add_dataloader_idx=dataloader_idx > 0)
+        $val_step
+
+    def test_step(self, batch):
+        index, x, y = batch
+        out = self(x)
+        self.log("test_error", (out - y).abs().mean(), sync_dist=True)
+        $test_step
+
+    def predict_step(self, batch):
+        return self(batch[1]).squeeze(1)
+
+    def on_train_epoch_start(self):
+        $epoch_start
+
+    def on_before_optimizer_step(self, optimizer):
+        $before_update
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        $batch_end
+
+    def on_train_epoch_end(self):
+        $epoch_end
+
+    def on_validation_epoch_end(self):
+        $val_end
+
+    def configure_optimizers(self):
+        optimizer, schedules = torch.optim.SGD(self.parameters(), 0.05, momentum=0.5), []
+        $optimizer
+        $schedule
+        return [optimizer], schedules
+
+
+def make_trainer(**more):
+    callbacks = []
+    options = dict(max_epochs=EPOCHS, logger=False, enable_checkpointing=False, accelerator="cpu")
+    $options
+    options.update(callbacks=callbacks, enable_progress_bar=False, enable_model_summary=False)
+    return L.Trainer(**options | more)
+
+
+def plain(value):
+    return value.tolist() if hasattr(value, "tolist") else list(value)
+
+
+L.seed_everything(5)
+model, trainer = Model(), make_trainer()
+$before
+trainer.fit(model, train_loader, val_loader)
+seen["metrics"], seen["steps"] = dict(trainer.callback_metrics), trainer.global_step
+seen["rate"] = trainer.optimizers[0].param_groups[0]["lr"]
+$after
+seen["weights"] = dict(model.named_parameters())
+$report
+if $reporter:
+    os.write(1, f"RESULT {json.dumps(seen, default=plain)}\\n".encode())
+"""
+
+
+@dataclass(frozen=True)
+class Feature:
+    # For each slot of the template, the lines that go there.
+    lines: dict
+    # A program has at most one feature of each group.
+    groups: frozenset = field(default_factory=frozenset)
+    # "one" or "ddp", if it suits only scripts for one device or only those for several.
+    only: str = ""
+
+
+def feature(groups="", only="", **lines):
+    return Feature(lines, frozenset(groups.split()), only)
+
+
+STREAM = """
+class Stream(IterableDataset):
+    def __init__(self, samples):
+        self.samples = samples
+
+    def __iter__(self):
+        return (self.samples[index] for index in range(len(self.samples)))
+"""
+MANUAL = "self.automatic_optimization = False"
+STEPS = 'schedules.append({{"scheduler": lr_scheduler.{}, "interval": "step"}})'
+GATHER = """
+def from_all(rows):
+    parts = [torch.empty_like(rows) for _ in range(dist.get_world_size())]
+    dist.all_gather(parts, rows.detach())
+    parts[dist.get_rank()] = rows
+    return torch.cat(parts)
+"""
+
+FEATURES = {
+    # Loaders, samplers and streams
+    "drop-last": feature("loader", top="train_loader = DataLoader(train_set, BATCH, drop_last=True)"),
+    "workers": feature("loader", top="train_loader = DataLoader(train_set, BATCH, num_workers=1)"),
+    "listed-sampler": feature(
+        "loader", top="train_loader = DataLoader(train_set, BATCH, sampler=range(SIZE)[::-1])"
+    ),
+    "batch-sampler": feature(
+        "loader",
+        "one",
+        top="train_loader = DataLoader(train_set, "
+        "batch_sampler=[[*range(SIZE)[at : at + BATCH]] for at in range(0, SIZE, BATCH)])",
+    ),
+    "own-distributed-sampler": feature(
+        "loader",
+        "ddp",
+        before="train_loader = DataLoader(train_set, BATCH, "
+        "sampler=DistributedSampler(train_set, HOSTS, trainer.global_rank, seed=3))",
+    ),
+    "ddp-shuffle": feature("loader", "ddp", top="train_loader = DataLoader(train_set, BATCH, shuffle=True)"),
+    "shuffle": feature(
+        "loader stop accumulation limit manual fits",
+        "one",
+        top="train_set = points(36, 1)\nSIZE, train_loader = 36, DataLoader(train_set, BATCH, shuffle=True)",
+        init="self.pulls, self.tally = nn.Parameter(torch.zeros(36)), torch.zeros(36)",
+        loss="loss = loss + self.pulls[index].mean()",
+        before_update="self.tally += self.pulls.grad",
+        report='seen = {"tally": model.tally}',
+    ),
+    "stream": feature(
+        "loader length", "one", top=f"{STREAM}\ntrain_loader = DataLoader(Stream(train_set), BATCH)"
+    ),
+    "sized-stream": feature(
+        "loader",
+        "one",
+        top=f"{STREAM}\nStream.__len__ = lambda self: len(self.samples)\n"
+        "train_loader = DataLoader(Stream(train_set), BATCH)",
+    ),
+    "stream-by-rank": feature(
+        "loader length",
+        "ddp",
+        top=STREAM,
+        before="train_loader = DataLoader(Stream(points(SIZE, 10 + trainer.global_rank)), BATCH)",
+    ),
+    "loader-subclass": feature(
+        "loader",
+        top="""
+        class Halving(DataLoader):
+            def __iter__(self):
+                return ([index, x / 2, y] for index, x, y in super().__iter__())
+        train_loader = Halving(train_set, BATCH)
+        """,
+    ),
+    **{
+        f"combined-{name}": feature(
+            "loader length",
+            only,
+            top=f"{STREAM}\n"
+            f'train_loader = CombinedLoader({{"a": train_loader, '
+            f'"b": DataLoader({other}, BATCH)}}, "{mode}")',
+            unpack='batch, other = batch["a"], batch["b"]',
+            loss="loss = loss + 0.3 * self(other[1]).square().mean()",
+        )
+        for name, only, other, mode in [
+            ("cycle", "one", "points(17, 3)", "max_size_cycle"),
+            ("shortest", "", "points(30, 3)", "min_size"),
+            ("stream", "one", "Stream(points(17, 3))", "max_size_cycle"),
+        ]
+    },
+    "validation-stream": feature(
+        "validation", "one", top=f"{STREAM}\nval_loader = DataLoader(Stream(val_set), BATCH)"
+    ),
+    "two-validations": feature(
+        "validation", top="val_loader = [val_loader, DataLoader(points(18, 4), BATCH)]"
+    ),
+    # The Trainer's options
+    "accumulate": feature("manual accumulation", options='options["accumulate_grad_batches"] = 2'),
+    "clip": feature("manual sparse", options='options["gradient_clip_val"] = 0.2'),
+    "mid-epoch-validation": feature("limit", options='options["val_check_interval"] = 2'),
+    "limits": feature("limit", options="options.update(limit_train_batches=2, limit_val_batches=1)"),
+    "max-steps": feature("stop", options='options["max_steps"] = 4'),
+    "rare-validation": feature("monitor", options='options["check_val_every_n_epoch"] = 2'),
+    "no-sanity-check": feature(options='options["num_sanity_val_steps"] = 0'),
+    # Optimizers and schedules
+    "adam": feature(
+        "optimizer sparse", optimizer="optimizer = torch.optim.Adam(self.parameters(), 0.01, eps=1e-3)"
+    ),
+    "manual": feature(
+        "manual schedule",
+        init=MANUAL,
+        optimize="self.optimizers().zero_grad()\nself.manual_backward(loss)\nself.optimizers().step()",
+    ),
+    "manual-every-other": feature(
+        "manual schedule",
+        init=MANUAL,
+        optimize="self.manual_backward(loss)\nif batch_idx % 2:\n"
+        "    self.optimizers().step()\n    self.optimizers().zero_grad()",
+    ),
+    "epoch-schedule": feature(
+        "schedule", schedule="schedules.append(lr_scheduler.StepLR(optimizer, 1, 0.7))"
+    ),
+    "step-schedule": feature("schedule", schedule=STEPS.format("ExponentialLR(optimizer, 0.9)")),
+    "estimated-schedule": feature(
+        "schedule length",
+        schedule=STEPS.format("CosineAnnealingLR(optimizer, self.trainer.estimated_stepping_batches)"),
+    ),
+    "schedule-from-length": feature(
+        "schedule loader stop",
+        "one",
+        top="train_set = points(48, 1)\nSIZE, train_loader = 48, DataLoader(train_set, BATCH)\n"
+        "TOTAL = EPOCHS * len(train_loader)",
+        schedule=STEPS.format("LambdaLR(optimizer, lambda step: 1 - step / (2 * TOTAL))"),
+    ),
+    "one-cycle": feature(
+        "schedule loader stop accumulation",
+        "one",
+        schedule=STEPS.format("OneCycleLR(optimizer, 0.05, EPOCHS * len(train_loader))"),
+    ),
+    "plateau": feature(
+        "schedule monitor",
+        schedule='schedules.append({"scheduler": lr_scheduler.ReduceLROnPlateau(optimizer, '
+        'patience=0, threshold=0.5), "monitor": "val_loss"})',
+    ),
+    # Layers
+    "lazy": feature(
+        "copy",
+        "one",
+        init="self.head = Lazy(1)",
+        top="""
+        class Lazy(nn.LazyLinear):
+            def reset_parameters(self):
+                for parameter in self.parameters() if self.in_features else ():
+                    parameter.data.fill_(0.1)
+        """,
+    ),
+    "sparse": feature(
+        "sparse",
+        "one",
+        init="self.rows = nn.Embedding(60, 1, sparse=True)",
+        loss="loss = loss + self.rows(index).square().mean()",
+    ),
+    "sparse-function": feature(
+        "sparse",
+        "one",
+        init="self.rows = nn.Parameter(torch.ones(60, 1))",
+        loss="loss = loss + nn.functional.embedding(index, self.rows, sparse=True).square().mean()",
+    ),
+    "unused": feature(
+        only="one",
+        init="self.spare = nn.Linear(6, 6)",
+        forward="hidden = self.spare(hidden) if self.current_epoch == 1 else hidden",
+    ),
+    "reentrant": feature(
+        "manual",
+        init="self.block = nn.Linear(6, 6)",
+        forward="hidden = checkpoint(self.block, hidden, "
+        "use_reentrant=True) if self.training else self.block(hidden)",
+    ),
+    "unfreeze": feature("manual", "one", epoch_start="self.body.requires_grad_(self.current_epoch > 0)"),
+    "batch-norm": feature(
+        "norm",
+        "ddp",
+        init="self.norm = nn.BatchNorm1d(6)",
+        forward="hidden = self.norm(hidden)",
+        after='seen["mean"] = model.norm.running_mean',
+    ),
+    "skipped-step": feature("manual", "one", step="if (index == 5).any():\n    return None"),
+    # Logged values
+    "log-epoch": feature(step='self.log("fit", loss, on_step=True, on_epoch=True, sync_dist=True)'),
+    "log-in-hook": feature(
+        epoch_end='self.log("norm", self.head.weight.norm(), reduce_fx="max", sync_dist=True)'
+    ),
+    "metric-object": feature(
+        init="self.error = torchmetrics.MeanAbsoluteError()",
+        val_step='self.error.update(out, y)\nself.log("mae", self.error)',
+    ),
+    "metric-computed": feature(
+        init="self.fit_error = torchmetrics.MeanSquaredError()",
+        step="self.fit_error.update(out, y)",
+        epoch_end='seen.setdefault("computed", []).append(self.fit_error.compute())\nself.fit_error.reset()',
+    ),
+    "metric-of-lists": feature(
+        init="self.auc = torchmetrics.AUROC('binary')",
+        val_step="self.auc.update(out.sigmoid(), y > 0)",
+        val_end='seen.setdefault("auc", []).append(self.auc.compute())\nself.auc.reset()',
+    ),
+    "metric-never-reset": feature(
+        only="one",
+        init="self.total = torchmetrics.SumMetric()",
+        step="self.total.update(y.sum())",
+        after='seen["total"] = model.total.compute()',
+    ),
+    "metric-of-moments": feature(
+        only="one",
+        init="self.pearson = torchmetrics.PearsonCorrCoef()",
+        step="self.pearson.update(out.detach()[:, 0], y[:, 0])",
+        epoch_end='seen["pearson"] = self.pearson.compute()\nself.pearson.reset()',
+    ),
+    # State in odd places
+    "step-counter": feature(
+        init="self.count = 0",
+        step="self.count += 1",
+        loss="loss = loss * (1 + 0.01 * self.count)",
+        after='seen["count"] = model.count',
+    ),
+    "sample-counter": feature(
+        only="one",
+        init="self.samples = 0",
+        step="self.samples += len(x)",
+        after='seen["samples"] = model.samples',
+    ),
+    "loss-list": feature(
+        only="one",
+        init="self.losses = []",
+        step="self.losses.append(loss.detach())",
+        epoch_end='seen.setdefault("losses", []).append(torch.stack(self.losses))\nself.losses.clear()',
+    ),
+    "loss-total": feature(
+        only="one",
+        top="total = 0.0",
+        step="global total\ntotal += loss.item()",
+        after='seen["loss total"] = total',
+    ),
+    "late-collector": feature(
+        only="one",
+        top="misses = collections.defaultdict(list)",
+        step="if self.current_epoch == 1 and batch_idx:\n    misses[self.current_epoch] += index.tolist()",
+        after='seen["misses"] = misses',
+    ),
+    "validation-list": feature(
+        only="one",
+        init="self.outputs = []",
+        val_step="self.outputs.append(out)",
+        val_end='seen.setdefault("medians", []).append(torch.cat(self.outputs).median())\n'
+        "self.outputs.clear()",
+    ),
+    "late-validation-array": feature(
+        only="one",
+        top="hits = np.zeros(60)",
+        val_step="if self.current_epoch == EPOCHS - 1:\n    np.add.at(hits, index.numpy(), 1)",
+        after='seen["hits"] = hits',
+    ),
+    "running-center": feature(
+        only="one",
+        init='self.register_buffer("center", torch.zeros(1))',
+        loss="loss = loss + (out * self.center.clone()).mean()",
+        batch_end="self.center.lerp_(self.mean, 0.3)",
+        step="self.mean = out.detach().mean(0)",
+    ),
+    "callback-closure": feature(
+        only="one",
+        top="""
+        def recorder():
+            rates = seen.setdefault("rates", [])
+            note = lambda it, *_: rates.append(it.optimizers[0].param_groups[0]["lr"])
+            return LambdaCallback(on_train_batch_end=note)
+        """,
+        options="callbacks.append(recorder())",
+    ),
+    "class-attribute": feature(
+        only="one",
+        top="class Stats:\n    largest = -9.0",
+        test_step="Stats.largest = max(Stats.largest, out.max().item())",
+        after="trainer.test(model, DataLoader(val_set, BATCH), verbose=False)\n"
+        'seen["largest"] = Stats.largest',
+    ),
+    "reads-its-loader": feature(
+        "loader",
+        "one",
+        epoch_start='seen["targets"] = sum(y.sum() for _, _, y in self.trainer.train_dataloader)',
+    ),
+    # Collectives
+    "gathers-on-one-device": feature(
+        only="one",
+        init="self.kept = []",
+        val_step="self.kept.append(y)",
+        val_end='seen["gathered"] = self.all_gather(torch.cat(self.kept)).flatten().sum()\nself.kept.clear()',
+    ),
+    "guarded-all-reduce": feature(
+        only="one",
+        top="""
+        def global_mean(rows):
+            total = torch.stack([rows.sum(), torch.tensor(len(rows))])
+            if dist.is_initialized():
+                dist.all_reduce(total)
+            return total[0] / total[1]
+        """,
+        loss="loss = loss + (out * global_mean(y)).mean()",
+    ),
+    "gather-in-helper": feature("gather", "ddp", top=GATHER, loss="loss = loss + 0.1 * from_all(out).var()"),
+    "gather-uneven": feature(
+        "gather loader norm",
+        "ddp",
+        top=f"{GATHER}\ntrain_loader = DataLoader(points(SIZE + 1, 1), BATCH)",
+        loss="loss = loss + 0.1 * from_all(out).square().mean()",
+    ),
+    "gather-with-gradients": feature(
+        only="ddp", loss="loss = loss + 0.1 * self.all_gather(out, sync_grads=True).var()"
+    ),
+    "reduce-in-submodule": feature(
+        only="ddp",
+        top="""
+        class Centered(nn.Module):
+            def forward(self, hidden):
+                dist.all_reduce(mean := hidden.detach().mean(0))
+                return hidden - 0.1 * mean / HOSTS
+        """,
+        init="self.centered = Centered()",
+        forward="hidden = self.centered(hidden) if self.training else hidden",
+    ),
+    "gather-objects": feature(
+        only="ddp",
+        init="self.indices = []",
+        step="self.indices += index.tolist()",
+        epoch_end='dist.all_gather_object(parts := [None] * HOSTS, self.indices)\nseen["indices"] = parts',
+    ),
+    "ddp-options": feature(
+        "manual",
+        "ddp",
+        options='options["strategy"] = L.pytorch.strategies.DDPStrategy(static_graph=True, bucket_cap_mb=1)',
+    ),
+    # Callbacks, loggers and files
+    "early-stopping": feature("stop monitor", options='callbacks.append(EarlyStopping("val_loss", 1.0, 1))'),
+    "weight-averaging": feature("copy sparse", options="callbacks.append(EMAWeightAveraging(decay=0.5))"),
+    "best-checkpoint": feature(
+        "monitor stop fits",
+        options='options["enable_checkpointing"] = True\n'
+        'callbacks.append(ModelCheckpoint("saved", "best", "val_loss"))',
+        after='seen["best"] = torch.load("saved/best.ckpt")["state_dict"]["head.bias"]',
+    ),
+    "csv-logger": feature(
+        "logger",
+        options='options.update(logger=CSVLogger("logs"), log_every_n_steps=1)',
+        after="""
+        with open(Path(trainer.logger.log_dir, "metrics.csv")) as table:
+            rows = list(csv.DictReader(table))
+        seen["table"] = [{name: float(it) for name, it in row.items() if it} for row in rows]
+        """,
+    ),
+    "memory-logger": feature(
+        "logger",
+        top="""
+        class History(Logger):
+            name, version, save_dir = "history", 0, "."
+
+            def __init__(self):
+                self.rows = []
+
+            def log_hyperparams(self, params):
+                pass
+
+            @rank_zero_only
+            def log_metrics(self, metrics, step):
+                self.rows.append(dict(metrics))
+        """,
+        options="options.update(logger=History(), log_every_n_steps=2)",
+        after='seen["history"] = trainer.logger.rows',
+    ),
+    "epoch-log-file": feature(
+        only="one",
+        epoch_end='with open("epochs.txt", "a") as log:\n    print(self.current_epoch, file=log)',
+        after='seen["epochs"] = Path("epochs.txt").read_text()',
+    ),
+    "step-log-file": feature(
+        only="one",
+        step='with Path("samples.txt").open("a") as log:\n    print(*index.tolist(), file=log)',
+        after='seen["lines"] = len(Path("samples.txt").read_text().split())',
+    ),
+    "first-rank-saves": feature(
+        after="""
+        if trainer.is_global_zero:
+            os.makedirs("out")
+            torch.save(model.head.state_dict(), "out/head.pt")
+        $barrier
+        seen["saved"] = torch.load(glob.glob("out/*.pt")[0])["bias"]
+        """
+    ),
+    "saves-a-checkpoint": feature(
+        after='trainer.save_checkpoint("now.ckpt")\n'
+        'seen["saved step"] = torch.load("now.ckpt")["global_step"]'
+    ),
+    "prediction-writer": feature(
+        "predict",
+        "one",
+        top="""
+        class Writer(BasePredictionWriter):
+            def write_on_batch_end(self, trainer, module, scores, rows, *_):
+                with open("scores.csv", "a") as table:
+                    table.writelines(f"{row}\\n" for row in rows)
+        """,
+        options="callbacks.append(Writer())",
+        after="trainer.predict(model, DataLoader(val_set, BATCH))\n"
+        'seen["rows"] = Path("scores.csv").read_text().split()',
+    ),
+    "prediction-parts": feature(
+        "predict",
+        "ddp",
+        after="""
+        scores = torch.cat(trainer.predict(model, DataLoader(val_set, BATCH)))
+        torch.save(scores, f"part-{trainer.global_rank}.pt")
+        dist.barrier()
+        seen["parts"] = [torch.load(name) for name in sorted(glob.glob("part-*.pt"))]
+        """,
+    ),
+    "predict": feature(
+        "predict",
+        "one",
+        after='seen["predictions"] = torch.cat(trainer.predict(model, DataLoader(val_set, BATCH)))',
+    ),
+    "test": feature(after='seen["test"] = trainer.test(model, DataLoader(val_set, BATCH), verbose=False)'),
+    "first-rank-tests": feature(
+        only="one",
+        after="if trainer.is_global_zero:\n"
+        '    seen["alone"] = trainer.test(model, DataLoader(val_set, BATCH), verbose=False)',
+        report="assert trainer.is_global_zero",
+    ),
+    "kept-checkpoints": feature(
+        "logger monitor",
+        options='options.update(logger=CSVLogger("logs"), enable_checkpointing=True)',
+        after='seen["kept"] = sorted(glob.glob("logs/**/*.ckpt", recursive=True))',
+    ),
+    # Several fits
+    "rate-finder": feature(
+        "fits schedule manual loader monitor stop logger copy limit accumulation",
+        "one",
+        before="L.pytorch.tuner.Tuner(trainer).lr_find(model, train_loader, None, max_lr=0.1, **FIND)",
+        top="import lightning.pytorch.tuner\nFIND = dict(num_training=6, update_attr=False)",
+    ),
+    "second-trainer": feature(
+        "fits", after="make_trainer(max_epochs=1).fit(model, train_loader, val_loader)"
+    ),
+    "more-epochs": feature(
+        "fits schedule",
+        after="trainer.fit_loop.max_epochs += 1\ntrainer.fit(model, train_loader, val_loader)\n"
+        'seen["later"] = trainer.global_step',
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Program:
+    is_ddp: bool
+    # The numbers of training samples, of validation samples and of epochs.
+    numbers: tuple
+    features: tuple
+
+    @classmethod
+    def from_seed(cls, seed):
+        dice = random.Random(seed)
+        is_ddp = dice.random() < 0.25
+        # Stock DDP repeats samples unless every cluster divides the data.
+        sizes = (
+            (6 * dice.randint(5, 8), 6 * dice.randint(2, 4))
+            if is_ddp
+            else (dice.randint(25, 50), dice.randint(5, 26))
+        )
+        names = [name for name, it in FEATURES.items() if it.only in ("", "ddp" if is_ddp else "one")]
+        chosen, taken = [], set()
+        for name in dice.sample(names, dice.randint(4, 9)):
+            if not taken & FEATURES[name].groups:
+                chosen.append(name)
+                taken |= FEATURES[name].groups
+        return cls(is_ddp, (*sizes, dice.randint(2, 3)), tuple(sorted(chosen, key=list(FEATURES).index)))
+
+    @property
+    def source(self):
+        slots = defaultdict(list)
+        slots["numbers"] = [str(self.numbers)]
+        slots["reporter"] = ["trainer.is_global_zero" if self.is_ddp else "True"]
+        if self.is_ddp:
+            slots["options"] = ['options.update(strategy="ddp", devices=1, num_nodes=HOSTS)']
+        for name in self.features:
+            for slot, lines in FEATURES[name].lines.items():
+                lines = lines.replace("$barrier", "trainer.strategy.barrier()" if self.is_ddp else "")
+                slots[slot].append(textwrap.dedent(lines).strip())
+
+        def fill(match):
+            indent, code = match[1], "\n".join(slots[match[2]]) or "pass"
+            return textwrap.indent(code, indent) if "\n" in code else indent + code
+
+        return re.sub(r"( *)\$(\w+)", fill, TEMPLATE).lstrip()
