@@ -1,7 +1,7 @@
 """What a supervisor hands to each worker process that it starts."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Literal
 
@@ -24,6 +24,8 @@ class Worker:
     failed_at: int | None = None
     # How the job's last attempt ended, if it is unfinished. Only the first training host knows.
     last_attempt: Literal["ended", "crashed"] | None = None
+    # What earlier workers of this attempt have learnt about the user's code.
+    lessons: dict[str, str] = field(default_factory=dict)
 
 
 class Outcome(IntEnum):

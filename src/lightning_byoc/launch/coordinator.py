@@ -73,9 +73,10 @@ class Coordinator:
             lost = [it.failure for it in statuses if it.failure and it.failure.step is None]
             return JobState.failed(lost[0]) if lost else replace(self.state, stopping=stopping)
         if failure := self._root_cause(statuses, all_responsive):
-            if original := next(filter(failure.repeats, self._healed), None):
+            faults = [it for it in self._healed if not it.lesson]
+            if not failure.lesson and (original := next(filter(failure.repeats, faults), None)):
                 return JobState.failed(original)
-            if failure.step is None or len(self._healed) >= restarts:
+            if not failure.lesson and (failure.step is None or len(faults) >= restarts):
                 return JobState.failed(failure)
             self._healed.append(failure)
             self._first_secondary_at = None

@@ -17,8 +17,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing import forkserver, resource_tracker
 from multiprocessing.connection import Connection, wait
-from typing import Any
+from typing import Any, NoReturn
 
+from lightning_byoc.runtime import lessons
 from lightning_byoc.runtime.open_files import flush_all
 from lightning_byoc.sagemaker.failure import Failure, JobError, print_traceback
 from lightning_byoc.sagemaker.known_secrets import known_secrets, remember_secrets
@@ -178,20 +179,30 @@ def _run(
     tempfile.tempdir = None  # so that TMPDIR is read again
     # Loader workers would otherwise inherit "forkserver", which needs a dataset that pickles.
     multiprocessing.set_start_method("spawn" if sys.platform == "darwin" else "fork", force=True)
-    result: Returned | Failure
-    try:
-        result = Returned(work())
-    except BaseException as error:
-        result = Failure.from_exception(error, host, rank)
+    is_first_to_end = threading.Lock()
+
+    def report(result: Returned | Failure) -> None:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        if is_first_to_end.acquire(blocking=False):
+            results.send(result)
+
+    def fail(error: BaseException) -> NoReturn:
+        failure = Failure.from_exception(error, host, rank)
         # NCCL does not always say whose fault it is, so its details stay in the log.
-        if not (isinstance(error, JobError) or (result.is_secondary and "NCCL" not in result.cause)):
+        if not (isinstance(error, JobError) or (failure.is_secondary and "NCCL" not in failure.cause)):
             print_traceback(error)
-    sys.stdout.flush()
-    sys.stderr.flush()
-    results.send(result)
-    if isinstance(result, Failure):
+        report(failure)
         # Staying until killed spares the other ranks a "connection reset" that would hide the cause.
-        threading.Event().wait()
+        while True:
+            threading.Event().wait()
+
+    lessons.end_worker = fail
+    try:
+        value = work()
+    except BaseException as error:
+        fail(error)
+    report(Returned(value))
     _shut_down()
 
 

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
+from lightning_byoc.checkpoints.file_names import checkpoints_in
 from lightning_byoc.launch import working_folder
 from lightning_byoc.launch.coordinator import JobOutcome, JobState, blame_order
 from lightning_byoc.launch.delivery import Delivery
@@ -17,6 +18,7 @@ from lightning_byoc.runtime.heartbeat import STOP_SECONDS, Heartbeat
 from lightning_byoc.runtime.stopwatch import Part
 from lightning_byoc.sagemaker.failure import Failure
 from lightning_byoc.sagemaker.log_lines import restart_line, say
+from lightning_byoc.sagemaker.sync import remove_with_markers
 from lightning_byoc.worker import Outcome, Work, Worker
 
 # Workers that have not trained yet have nothing to save, so a long download is cut short.
@@ -33,6 +35,9 @@ class Workers:
         self._delivery: Delivery | None = None
         self._is_restarting = False
         self._failed_at: int | None = None
+        self._lessons: dict[str, str] = {}
+        # Those that the present workers have not written.
+        self._earlier_checkpoints = set(checkpoints_in(plan.job.checkpoint_dir, "**/*"))
         self._stuck: list[Failure] = []
         self._processes: list[WorkerProcess] = []
         self._starts: list[tuple[Work, int, int]] = []
@@ -67,7 +72,9 @@ class Workers:
             self._name_stuck(self._stall_cause())
         failures = [self._with_step(it, rank) for rank, it in enumerate(results) if isinstance(it, Failure)]
         failure = min(failures + self._stuck, key=blame_order, default=None)
-        return None, failure if self._plan.settings.task == "fit" else failure and replace(failure, step=None)
+        if failure and not failure.lesson and self._plan.settings.task != "fit":
+            return None, replace(failure, step=None)
+        return None, failure
 
     def kill(self) -> None:
         for process in self._processes:
@@ -91,7 +98,7 @@ class Workers:
         if restart := self._recorder.last_restart:
             has_crashed = self.restarts or not restart.is_exact
             worker = replace(worker, last_attempt="crashed" if has_crashed else "ended")
-        worker = replace(worker, failed_at=self._failed_at)
+        worker = replace(worker, failed_at=self._failed_at, lessons=self._lessons)
         cores = own_cores(cluster, plan.processes, rank, self._local_address) if plan.pins_cores else []
         ranks = {"RANK": str(rank), "LOCAL_RANK": str(local_rank), "TORCHELASTIC_USE_AGENT_STORE": "False"}
         run = partial(_run, work, worker, local_rank, cores)
@@ -99,11 +106,21 @@ class Workers:
 
     def _end_for_restart(self, cause: Failure, number: int) -> None:
         reason = str(cause).partition("\n")[0]
-        say(restart_line(number, self._plan.settings.worker_restarts, cause.step or 0, reason))
+        if cause.lesson:
+            self._lessons = self._lessons | {cause.lesson: cause.cause}
+            say(f"The workers start again, because {cause.cause}")
+        else:
+            allowed = self._plan.settings.worker_restarts
+            say(restart_line(number - len(self._lessons), allowed, cause.step or 0, reason))
         self.kill()
         for process in self._processes:
             process.kill_and_wait()
-        self.restarts, self._failed_at, self._is_restarting, self._stuck = number, cause.step, True, []
+        for file in checkpoints_in(self._plan.job.checkpoint_dir, "**/*") if cause.starts_over else ():
+            if file not in self._earlier_checkpoints:
+                remove_with_markers(file)
+        self._earlier_checkpoints = set(checkpoints_in(self._plan.job.checkpoint_dir, "**/*"))
+        self.restarts, self._is_restarting, self._stuck = number, True, []
+        self._failed_at = None if cause.lesson else cause.step
         self.heartbeat.begin_setup(everywhere=True)
         self._recorder.workers_restart(reason, cause.step or 0)
         self.heartbeat.steps[:], self.heartbeat.first_step.value = [0] * self._plan.processes, -1

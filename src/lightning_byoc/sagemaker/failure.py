@@ -26,6 +26,14 @@ class JobError(Exception):
     """A mistake that the user can mend. Its message says it all, so it gets no traceback."""
 
 
+class Rerun(JobError):
+    """The job has learnt a lesson that cures this, so its workers start again."""
+
+    def __init__(self, cause: str, lesson: str, starts_over: bool) -> None:
+        super().__init__(cause)
+        self.lesson, self.starts_over = lesson, starts_over
+
+
 @dataclass(frozen=True)
 class Failure:
     host: str
@@ -40,9 +48,15 @@ class Failure:
     host_is_lost: bool = False
     # Whether code raised it, as opposed to a worker that was killed or is stuck.
     was_raised: bool = False
+    # The name of the lesson with which new workers will succeed, if there is one.
+    lesson: str = ""
+    # Whether they must do without the checkpoints that the failed ones have saved.
+    starts_over: bool = False
 
     @classmethod
     def from_exception(cls, error: BaseException, host: str, rank: int | None = None) -> "Failure":
+        if isinstance(error, Rerun):
+            return cls(host, _sendable(str(error)), rank, lesson=error.lesson, starts_over=error.starts_over)
         if isinstance(error, JobError):
             cause, stack = str(error), ""
         else:

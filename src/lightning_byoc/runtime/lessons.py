@@ -1,0 +1,66 @@
+"""What a job learns by watching the user's code. Each lesson changes how the ranks work from then on.
+
+The steps that taught it are already wrong, so the workers start again. A young job starts from nothing,
+which no state can get lost in. An older one goes on from its last checkpoint.
+"""
+
+import json
+from collections.abc import Callable
+from enum import Enum
+from pathlib import Path
+from time import monotonic
+from typing import NoReturn
+
+from lightning_byoc.sagemaker.failure import JobError, Rerun
+from lightning_byoc.sagemaker.sync import until_complete
+
+_FILE_NAME = "lessons.json"
+_YOUNG_SECONDS = 600
+
+
+class Lesson(Enum):
+    WHOLE_TRAINING = (
+        "Every rank now trains on each whole batch. That gives one device's result, with no gain in speed. "
+        "To share the batches all the same, set the hyperparameter strategy=ddp."
+    )
+    WHOLE_VALIDATION = "Every rank now runs the whole validation."
+    KNOWS_RANKS = "The script knows of ranks, so the hooks of each rank now see only its own samples."
+    LOCKSTEP = "A rank with no samples left now runs its steps on a filler batch."
+    EQUAL_BATCHES = "An epoch's last batch now repeats samples to be equal on all ranks, as under stock DDP."
+    LATE_AVERAGING = "The gradients are now averaged after each backward pass."
+
+
+def _raise(error: BaseException) -> NoReturn:
+    raise error
+
+
+# It reports an error from any thread, and unwinds none of the user's code. A worker sets it as it starts.
+end_worker: Callable[[BaseException], NoReturn] = _raise
+
+
+class Lessons:
+    def __init__(self) -> None:
+        # By each lesson's name, the line that told the user of it.
+        self.lines: dict[str, str] = {}
+        self.has_resumed = False
+        self._began = monotonic()
+
+    def __contains__(self, lesson: Lesson) -> bool:
+        return lesson.name in self.lines
+
+    def learn(self, lesson: Lesson | None, cause: str) -> NoReturn:
+        """With no lesson, or one that has not helped, the job fails."""
+        if lesson is None or lesson in self:
+            end_worker(JobError(cause))
+        is_young = not self.has_resumed and monotonic() - self._began < _YOUNG_SECONDS
+        end_worker(Rerun(f"{cause} {lesson.value}", lesson.name, starts_over=is_young))
+
+
+def with_earlier_lessons(lines: dict[str, str], checkpoint_dir: Path) -> dict[str, str]:
+    """Add those of the job's earlier attempts, and keep all of them for its later ones."""
+    file = checkpoint_dir / _FILE_NAME
+    earlier = json.loads(file.read_bytes()) if file.exists() else {}
+    if lines.keys() - earlier.keys():
+        with until_complete(file) as unfinished:
+            unfinished.write_text(json.dumps(earlier | lines))
+    return earlier | lines
