@@ -176,7 +176,9 @@ def _signature(value: Any) -> Any:
     if type(value) in _GENERATORS:
         return checksum(_GENERATORS[type(value)][0](value))
     # A parameter counts as itself, so that a list of parameters is never replaced by copies.
-    if isinstance(value, Tensor | np.ndarray) and not isinstance(value, nn.Parameter):
+    if isinstance(value, Tensor | np.ndarray) and not isinstance(
+        value, nn.Parameter | nn.UninitializedBuffer
+    ):
         return value.shape, checksum(value)
     if isinstance(value, dict | list | tuple | set | deque):
         items = value.items() if isinstance(value, dict) else value

@@ -18,18 +18,15 @@ from lightning import Callback, LightningDataModule, LightningModule, Trainer
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from lightning_byoc.checkpoints.loading_watch import assigned_by_loading
 from lightning_byoc.checkpoints.serialization import Unsaveable, from_plain, to_plain
 from lightning_byoc.checkpoints.staging import copy_to_cpu
 from lightning_byoc.compat.loops import evaluation_loaders, loaders_in_use
 from lightning_byoc.compat.trainer import datamodule_of
 from lightning_byoc.runtime.checksums import checksum
 from lightning_byoc.runtime.distributed import DistContext
-from lightning_byoc.runtime.inspection import attributes_set_by
 from lightning_byoc.runtime.protocols import JobLoader, StateDict
 
-_LOADING = frozenset(
-    {"__getitem__", "__getitems__", "__iter__", "__next__", "__len__", "__call__", "forward"}
-)
 _NOT_DATA = (type, ModuleType, Tensor, Trainer, LightningModule, LightningDataModule, Callback, JobLoader)
 # How far to follow attributes from a loader, and how many items of a container to look at.
 _DEPTH, _ITEMS = 6, 30
@@ -110,11 +107,7 @@ class DataSettings:
             _, before = earlier.get(id(owner), (owner, now))
             kept = {name: value for name, value in before.items() if now.get(name) is value}
             self._untouched[id(owner)] = (owner, kept)
-            if assigned := now.keys() - kept.keys():
-                # The container calls a sampler's `set_epoch` again for every earlier epoch.
-                loading = _LOADING if hasattr(owner, "__getitem__") else _LOADING | {"set_epoch"}
-                assigned -= attributes_set_by(loading, frozenset(map(type, owners.values())))
-            names[path] = assigned
+            names[path] = now.keys() - kept.keys() - assigned_by_loading(type(owner))
         return names
 
     def _owners(self) -> dict[str, Any]:

@@ -1,12 +1,16 @@
 """This process among the others: its rank, the world size and the process groups."""
 
 import os
-import time
+import sys
+import threading
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from datetime import timedelta
+from enum import Enum, auto
 from functools import partial
+from time import monotonic, sleep
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -16,9 +20,12 @@ from tqdm import tqdm
 
 from lightning_byoc.runtime import device
 from lightning_byoc.runtime.heartbeat import Heartbeat
+from lightning_byoc.runtime.lessons import Lesson, with_earlier_lessons
+from lightning_byoc.runtime.peers import Peers
 from lightning_byoc.runtime.stopwatch import Part, Stopwatch
 from lightning_byoc.sagemaker.addresses import listen
 from lightning_byoc.sagemaker.cluster import Cluster
+from lightning_byoc.sagemaker.job import Job
 from lightning_byoc.sagemaker.log_lines import harmless
 
 T = TypeVar("T")
@@ -26,6 +33,18 @@ T = TypeVar("T")
 # The supervisors name a lost or stuck rank. A collective that gave up first would blame the wrong one.
 NO_TIMEOUT = timedelta(days=20)
 _CONNECT_SECONDS, _ARRIVAL_SECONDS = 600, 3
+# Every reduction sends this many numbers, because gloo aborts the process if two ranks' sizes differ.
+_REDUCED_NUMBERS = 4
+
+
+class Written(Enum):
+    """What the user's code was written for, which decides the result that it must get."""
+
+    # A script that names no distributed strategy, and one device at most.
+    FOR_ONE_DEVICE = auto()
+    FOR_DDP = auto()
+    # A recipe, or a script whose data or model is split by rank. Its hooks see their own rank's samples.
+    FOR_ANY_CLUSTER = auto()
 
 
 @contextmanager
@@ -82,6 +101,12 @@ class Member(Protocol):
     @property
     def heartbeat(self) -> Heartbeat: ...
 
+    @property
+    def job(self) -> Job: ...
+
+    @property
+    def lessons(self) -> dict[str, str]: ...
+
 
 class DistContext:
     """Its collectives go through gloo, so they never wait for a GPU. Every rank must call them."""
@@ -93,32 +118,64 @@ class DistContext:
         # train.py sets these four.
         self.rank, self.world = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         self.local_rank, self.per_host = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
-        # A gloo group of every rank. None stands for the default group.
+        # A gloo group of every rank, which the user's code and DDP never use.
         self.group: Any = None
+        self.peers = Peers()
+        self.written = Written.FOR_ANY_CLUSTER
+        self.runs_script = False
         # How many neighbouring ranks hold one replica of the model, and so work on the same batch.
         self.model_parallel_size = 1
         # Whether each of those ranks computes the step's result. In a pipeline, only the last one does.
         self.repeats_steps = False
         # Whether steps hold collectives, so that every rank must run the same number of them.
         self.lockstep = False
+        # Whether some step has given the ranks different numbers of samples.
+        self.were_uneven = False
 
     def init_process_group(self, worker: Member) -> None:
         # One process needs no port, but its code may still call torch.distributed.
         alone = self.world == 1 and len(self.cluster.hosts) == 1
         self.store = HashStore() if alone else open_store(self.cluster, hosting=self.rank == 0)
         join = partial(dist.init_process_group, timeout=NO_TIMEOUT, world_size=self.world, rank=self.rank)
-        if not worker.on_gpus:
-            with sched_batch():
-                join("gloo", store=self.store)
-            return
-        join(device.select_gpu(self.local_rank), store=self.store)
+        if worker.on_gpus:
+            join(device.select_gpu(self.local_rank), store=self.store)
         with sched_batch():
-            self.group = dist.new_group(backend="gloo", timeout=NO_TIMEOUT)
-        if self.world > 1:
+            if not worker.on_gpus:
+                join("gloo", store=self.store)
+            if self.world > 1:
+                self.group = dist.new_group(backend="gloo", timeout=NO_TIMEOUT)
+                self.peers.watch(self.store, self.rank, self.world)
+        if worker.on_gpus and self.world > 1:
             # A hang here must not get the hours that set-up gets.
             worker.heartbeat.expect_within(_CONNECT_SECONDS)
             device.connect_gpus()
             worker.heartbeat.begin_setup()
+        lines = with_earlier_lessons(worker.lessons, worker.job.checkpoint_dir) if self.rank == 0 else {}
+        self.peers.lessons.lines = self.broadcast(lines, 0)
+        for name in lines.keys() - worker.lessons.keys():
+            self.print(f"An earlier attempt found that {lines[name]}")
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """For rank 0, when the others have no part in a call."""
+        world, self.world = self.world, 1
+        try:
+            yield
+        finally:
+            self.world = world
+
+    def has_learnt(self, lesson: Lesson) -> bool:
+        return lesson in self.peers.lessons
+
+    @property
+    def acts_as_one_device(self) -> bool:
+        """Whether there are several ranks, and the user's code must not notice."""
+        return self.written is Written.FOR_ONE_DEVICE and self.world > 1
+
+    @property
+    def repeats_first_rank(self) -> bool:
+        """Whether this rank now only does what rank 0 does, so that its results must not count."""
+        return self.peers.are_hidden and self.rank > 0
 
     @property
     def model_parallel_rank(self) -> int:
@@ -135,24 +192,34 @@ class DistContext:
     def host_of(self, rank: int) -> str:
         return self.cluster.training_hosts[rank // self.per_host]
 
-    def waiting(self, collective: Callable[..., T], *arguments: Any) -> T:
-        """Run it, and count its time as waiting for other ranks."""
-        began, result = time.monotonic(), collective(*arguments)
-        self.stopwatch.waited(Part.OTHER_RANKS, time.monotonic() - began)
+    def waiting(self, collective: Callable[..., T], *arguments: Any, place: str = "") -> T:
+        """Run it, and count its time as waiting for other ranks. `place` is set for a call of the user's."""
+        kind, began = "user" if place else collective.__name__, monotonic()
+        with self.peers.waiting(kind, place or "the container's work between two steps"):
+            result = collective(*arguments)
+        self.stopwatch.waited(Part.OTHER_RANKS, monotonic() - began)
         return result
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, in rank order."""
-        values = [value] * self.world
-        if self.world > 1:
-            self.waiting(dist.all_gather_object, values, value, self.group)
-        return values
+        if self.world == 1:
+            return [value]
+        pairs: list[Any] = [None] * self.world
+        self.waiting(dist.all_gather_object, pairs, (_caller(), value), self.group)
+        return [self._from_same_place(rank, *pair) for rank, pair in enumerate(pairs)]
 
     def broadcast(self, value: T, source: int) -> T:
-        box = [value]
-        if self.world > 1:
-            self.waiting(dist.broadcast_object_list, box, source, self.group)
-        return box[0]
+        if self.world == 1:
+            return value
+        box = [(_caller(), value)]
+        self.waiting(dist.broadcast_object_list, box, source, self.group)
+        return self._from_same_place(source, *box[0])
+
+    def _from_same_place(self, rank: int, place: str, value: T) -> T:
+        """The user's code can send ranks into different parts of the container's, as by stopping only one."""
+        if place != (own := _caller()):
+            self.peers.mismatch({rank: f"the container's {place}", self.rank: f"the container's {own}"})
+        return value
 
     def barrier(self) -> None:
         if self.world > 1:
@@ -160,10 +227,10 @@ class DistContext:
 
     def all_arrive(self, name: str) -> bool:
         """Whether every rank calls this soon. Unlike a collective, it does no harm if some never do."""
-        deadline = time.monotonic() + _ARRIVAL_SECONDS
+        deadline = monotonic() + _ARRIVAL_SECONDS
         self.store.add(name, 1)
-        while not (is_complete := self.store.add(name, 0) == self.world) and time.monotonic() < deadline:
-            time.sleep(0.01)
+        while not (is_complete := self.store.add(name, 0) == self.world) and monotonic() < deadline:
+            sleep(0.01)
         # The first verdict counts, so a rank that comes late cannot disagree with one that gave up.
         return bool(self.store.compare_set(f"{name}/verdict", "", str(is_complete)) == b"True")
 
@@ -171,7 +238,7 @@ class DistContext:
         """Every rank's value on rank 0, and nothing elsewhere."""
         values = [value] * self.world if self.rank == 0 else []
         if self.world > 1:
-            dist.gather_object(value, values or None, 0, self.group)
+            self.waiting(dist.gather_object, value, values or None, 0, self.group)
         return values
 
     def scatter(self, values: list[T]) -> T:
@@ -182,22 +249,36 @@ class DistContext:
         own: T = box[0]
         return own
 
-    def all_reduce_max(self, *numbers: float) -> list[float]:
+    def all_reduce_max(self, *numbers: float, place: str = "") -> list[float]:
         """Each number's maximum over the ranks. This is cheap enough for the training loop."""
-        return self._all_reduce(numbers, dist.ReduceOp.MAX)
+        return self._all_reduce(numbers, dist.ReduceOp.MAX, place)
 
     def all_reduce_sum(self, *numbers: float) -> list[float]:
-        return self._all_reduce(numbers, dist.ReduceOp.SUM)
+        return self._all_reduce(numbers, dist.ReduceOp.SUM, "")
 
-    def _all_reduce(self, numbers: tuple[float, ...], operation: Any) -> list[float]:
+    def _all_reduce(self, numbers: tuple[float, ...], operation: Any, place: str) -> list[float]:
         if self.world == 1:
             return list(numbers)
-        tensor = torch.tensor(numbers, dtype=torch.float64)
-        self.waiting(dist.all_reduce, tensor, operation, self.group)
-        return tensor.tolist()
+        tag = zlib.crc32(f"{len(numbers)} {operation} {bool(place)}".encode())
+        padding = [0] * (_REDUCED_NUMBERS - len(numbers))
+        tensor = torch.tensor([tag, -tag, *numbers, *padding], dtype=torch.float64, device="cpu")
+        self.waiting(dist.all_reduce, tensor, operation, self.group, place=place)
+        tags, negated, *results = tensor.tolist()
+        if not tags == -negated == tag * (self.world if operation == dist.ReduceOp.SUM else 1):
+            # Another rank is in another reduction. Waiting here lets the watch name both places.
+            with self.peers.waiting(f"stray {self.rank}", place or "the container's work between two steps"):
+                threading.Event().wait()
+        return results[: len(numbers)]
 
     def print(self, line: str, is_trusted: bool = False) -> None:
         """Print once for the whole job, above any progress bar. Only a trusted line can give a metric."""
         if self.rank == 0:
             with tqdm.external_write_mode(nolock=True):
                 print(line if is_trusted else harmless(line), flush=True)
+
+
+def _caller() -> str:
+    frame: Any = sys._getframe()
+    while frame.f_code.co_filename == __file__:
+        frame = frame.f_back
+    return str(frame.f_code.co_name)

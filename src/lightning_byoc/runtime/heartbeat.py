@@ -1,7 +1,7 @@
 """The memory that a supervisor shares with its workers: reading or writing it costs a step nothing."""
 
-import time
 from multiprocessing.sharedctypes import RawArray, RawValue
+from time import monotonic
 
 from lightning_byoc.runtime.stopwatch import Stopwatch
 
@@ -21,7 +21,7 @@ class Heartbeat:
         self.first_step = RawValue("q", -1)
         self.stopwatches = [Stopwatch(began) for _ in range(processes)]
         self._stall_timeout = stall_timeout
-        self._deadlines = RawArray("d", [time.monotonic() + max(stall_timeout, SETUP_SECONDS)] * processes)
+        self._deadlines = RawArray("d", [monotonic() + max(stall_timeout, SETUP_SECONDS)] * processes)
         self._stop_requested_at = RawValue("d")
         self._training = RawValue("b")
 
@@ -34,17 +34,17 @@ class Heartbeat:
         self._training.value = saves_on_stop
 
     def expect_within(self, seconds: float) -> None:
-        self._deadlines[self.local_rank] = time.monotonic() + seconds
+        self._deadlines[self.local_rank] = monotonic() + seconds
 
     def begin_setup(self, everywhere: bool = False) -> None:
         for local_rank in range(len(self._deadlines)) if everywhere else [self.local_rank]:
-            self._deadlines[local_rank] = time.monotonic() + max(self._stall_timeout, SETUP_SECONDS)
+            self._deadlines[local_rank] = monotonic() + max(self._stall_timeout, SETUP_SECONDS)
 
     def nothing_to_save(self) -> None:
         self._training.value = False
 
     def request_stop(self) -> None:
-        self._stop_requested_at.value = self._stop_requested_at.value or time.monotonic()
+        self._stop_requested_at.value = self._stop_requested_at.value or monotonic()
 
     @property
     def stop_requested(self) -> bool:
@@ -52,7 +52,7 @@ class Heartbeat:
 
     @property
     def stopping_seconds(self) -> float:
-        return time.monotonic() - float(self._stop_requested_at.value) if self.stop_requested else 0
+        return monotonic() - float(self._stop_requested_at.value) if self.stop_requested else 0
 
     @property
     def training_began(self) -> bool:
@@ -60,4 +60,4 @@ class Heartbeat:
 
     @property
     def stalled(self) -> bool:
-        return bool(max(self._deadlines, default=0) < time.monotonic())
+        return bool(max(self._deadlines, default=0) < monotonic())

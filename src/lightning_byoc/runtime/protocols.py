@@ -52,6 +52,10 @@ class TrainingData(Protocol):
     """All the loaders of one Trainer, and their place in the epoch."""
 
     seed: int
+    follows_ddp: bool
+
+    @property
+    def drawing_rank(self) -> int: ...
 
     def state_dict(self) -> StateDict: ...
 
@@ -68,8 +72,13 @@ class Stateful(Protocol):
     def load_state_dict(self, state: StateDict) -> None: ...
 
 
+class SharedSteps(Stateful, Protocol):
+    def check(self) -> None:
+        """Return only if the steps so far have kept the rule for the user's code."""
+
+
 class RankStateful(Protocol):
-    """A part of the job whose state differs by rank. On a smaller cluster, a rank inherits several."""
+    """A part of the job whose state differs by rank. It loads from the states of all the saved ranks."""
 
     def state_dict(self) -> StateDict: ...
 

@@ -1,10 +1,10 @@
 """Where a worker's time goes. It is kept in shared memory, so the supervisor has it even after a crash."""
 
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import IntEnum
 from multiprocessing.sharedctypes import RawArray
+from time import monotonic
 
 
 class Part(IntEnum):
@@ -20,11 +20,11 @@ class Stopwatch:
 
     def __init__(self, began: float | None = None) -> None:
         self._values = RawArray("d", _GPU_BYTES + 1)
-        self._values[_SINCE] = began or time.monotonic()
+        self._values[_SINCE] = began or monotonic()
 
     def switch(self, part: Part) -> Part:
         """Return the part that was running."""
-        values, now = self._values, time.monotonic()
+        values, now = self._values, monotonic()
         earlier = Part(int(values[_CURRENT]))
         values[earlier] += now - values[_SINCE]
         values[_CURRENT], values[_SINCE] = part, now
@@ -59,7 +59,7 @@ class Stopwatch:
 
     def seconds(self) -> list[float]:
         values = self._values[:]
-        values[int(values[_CURRENT])] += time.monotonic() - values[_SINCE]
+        values[int(values[_CURRENT])] += monotonic() - values[_SINCE]
         return [max(0.0, seconds) for seconds in values[: len(Part)]]
 
     def counts(self) -> tuple[int, int, int]:

@@ -73,6 +73,8 @@ class Workspace:
         self.at_start = self.listing()
         # In a worker, what a restart gets from the source or from the checkpoints of earlier fits.
         self.restorable = dict(self.at_start)
+        # In a worker, the files that another host has sent, as they were then.
+        self.copies: dict[Path, Stamp | None] = {}
 
     def listing(self, more: Iterable[Path] = ()) -> Listing:
         found: Listing = {}
@@ -83,6 +85,10 @@ class Workspace:
 
     def changed(self) -> Listing:
         return {path: stamp for path, stamp in self.listing().items() if stamp != self.at_start.get(path)}
+
+    def is_copy(self, path: Path) -> bool:
+        """A file that the user's code has written since is no copy."""
+        return path in self.copies and self.copies[path] == stamp_of(path)
 
     def is_listed(self, path: Path) -> bool:
         return is_in(path, self._own) or (is_in(path, self._listed) and not is_in(path, self._skipped))

@@ -29,6 +29,9 @@ _WRITING = os.O_WRONLY | os.O_RDWR
 Use = Literal["read", "make", "edit", "remove"]
 # Each hears of a path just before it is used.
 listeners: list[Callable[[Path, Use], None]] = []
+# The results that this process has made or edited, since whoever asked last has emptied this.
+written: set[Path] = set()
+_has_written: set[bool] = set()
 
 
 def watch_writes(workspace: Workspace) -> None:
@@ -39,9 +42,11 @@ def watch_writes(workspace: Workspace) -> None:
             return
         is_new = not os.path.lexists(path)
         _tell(path, "make" if is_new else "edit")
-        if (note := (path, is_new or replaces)) not in noted and not workspace.is_listed(path):
-            noted.add(note)
-            if workspace.holds_results(path):
+        if workspace.holds_results(path):
+            written.add(path)
+            _has_written.add(True)
+            if (note := (path, is_new or replaces)) not in noted and not workspace.is_listed(path):
+                noted.add(note)
                 workspace.note(*note)
 
     def audit(event: str, arguments: tuple[Any, ...]) -> None:
@@ -52,11 +57,11 @@ def watch_writes(workspace: Workspace) -> None:
         # A file descriptor is no path, and a bad path must get the error of the call itself.
         with suppress(TypeError, ValueError, OSError):
             if goes is not None and listeners:
-                _tell(_located(arguments[goes]), "remove")
+                _tell(located(arguments[goes]), "remove")
             if appears is not None and flags & _WRITING:
-                before_write(_located(arguments[appears]), event == "os.rename" or bool(flags & os.O_TRUNC))
+                before_write(located(arguments[appears]), event == "os.rename" or bool(flags & os.O_TRUNC))
             elif event == "open" and listeners:
-                _tell(_located(arguments[0]), "read")
+                _tell(located(arguments[0]), "read")
 
     save = torch.save
 
@@ -69,11 +74,16 @@ def watch_writes(workspace: Workspace) -> None:
     torch.save = watched_save
 
 
+def has_written() -> bool:
+    """Whether this process has made or edited a result since the last call."""
+    return bool(_has_written) and _has_written.pop()
+
+
 def _tell(path: Path, use: Use) -> None:
     for listener in listeners:
         listener(path, use)
 
 
-def _located(name: Any) -> Path:
+def located(name: Any) -> Path:
     path = Path(os.fsdecode(name)).absolute()
     return path.parent.resolve() / path.name

@@ -8,20 +8,26 @@ import torch
 from threadpoolctl import threadpool_limits
 
 from lightning_byoc.compat.trainer import set_rank
+from lightning_byoc.runtime.collectives import observe_collectives
 from lightning_byoc.runtime.distributed import DistContext
+from lightning_byoc.runtime.listing_order import sort_listings
 from lightning_byoc.runtime.write_watch import watch_writes
+from lightning_byoc.training.schedules import observe_loader_lengths
 from lightning_byoc.worker import Worker
 
 # Advice that does not apply here, because the container distributes the data and reduces the metrics.
-_NOISE = (
-    "does not have many workers",
-    "smaller than the logging interval",
+_RANKS_NOISE = (
     "within local rank has zero length|but local rank has zero length|across ranks is zero",
     "find_unused_parameters=True was specified",
-    "sampler has shuffling enabled",
     "was called before the ``update`` method",
-    "LeafSpec",
     "reduce_scatter_tensor` is deprecated",
+)
+# A recipe's author does not build the Trainer.
+_RECIPES_NOISE = (
+    "does not have many workers",
+    "smaller than the logging interval",
+    "sampler has shuffling enabled",
+    "LeafSpec",
 )
 
 
@@ -35,10 +41,17 @@ def set_up_process(worker: Worker, threads: int | None = None) -> DistContext:
     torch.set_num_threads(threads)
     # Lightning sets this to keep forking safe. It makes every optimizer step look for NVIDIA's library.
     os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)
-    # Adam's moments for unused inputs decay into denormal numbers, which CPUs handle very slowly.
-    torch.set_flush_denormal(True)
-    for name in ("lightning.pytorch", "lightning.fabric"):
-        logging.getLogger(name).setLevel(logging.WARNING)
-    for noise in _NOISE:
+    sort_listings()
+    observe_collectives(ranks)
+    if ranks.world > 1:
+        observe_loader_lengths()
+    ranks.runs_script = worker.workspace.runs_script
+    is_recipe = not ranks.runs_script
+    if is_recipe:
+        # Adam's moments for unused inputs decay into denormal numbers, which CPUs handle very slowly.
+        torch.set_flush_denormal(True)
+        for name in ("lightning.pytorch", "lightning.fabric"):
+            logging.getLogger(name).setLevel(logging.WARNING)
+    for noise in _RANKS_NOISE * (is_recipe or ranks.world > 1) + _RECIPES_NOISE * is_recipe:
         warnings.filterwarnings("ignore", f".*({noise})")
     return ranks
