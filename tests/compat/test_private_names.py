@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 from torchmetrics import CatMetric, MeanMetric
 
 from lightning_byoc.compat.checkpoints import dump_checkpoint, lottery_tickets, restore_again
+from lightning_byoc.compat.data import with_sampler
 from lightning_byoc.compat.loops import (
     at_last_batch,
     batch_index,
@@ -29,11 +30,10 @@ from lightning_byoc.compat.loops import (
     measure_epoch,
     recount_batches,
     set_epoch,
-    show_loaders_as,
-    with_sampler,
 )
 from lightning_byoc.compat.metrics import (
     batch_value,
+    calling_before_loggers,
     exchanging_complete_state,
     redirect_logging,
     restore_metric,
@@ -45,6 +45,7 @@ from lightning_byoc.compat.trainer import (
     datamodule_of,
     ddp_options,
     is_tuning,
+    leaving_signals_alone,
     replace_strategy,
     set_callbacks,
     set_rank,
@@ -88,12 +89,18 @@ class Line(LightningModule):
 
 class Hooks:
     resume = None
+    validates_at_max_steps = True
 
     def __init__(self, model):
         self.events = model.events
 
     def making_train_loader(self):
         return nullcontext()
+
+    making_evaluation_loaders = making_train_loader
+
+    def view_of(self, loader):
+        return len(loader)
 
     def before_loops_load(self):
         pass
@@ -155,8 +162,8 @@ def test_a_replaced_strategy_keeps_the_plugins_and_options_and_leaves_sigterm_al
     made = trainer(
         LambdaCallback(on_train_start=lambda *_: handlers.append(signal.getsignal(signal.SIGTERM)))
     )
-    replace_strategy(made, SingleDeviceStrategy())
-    made.fit(Line())
+    with leaving_signals_alone(made):
+        made.fit(Line())
     assert handlers == [signal.getsignal(signal.SIGTERM)]
 
 
@@ -180,7 +187,7 @@ def test_a_checkpoint_after_an_epochs_last_batch_goes_on_with_its_validation(tmp
     model, second = Line(), trainer(max_epochs=2)
     install_loops(second, hooks := Hooks(model))
     hooks.resume = hooks
-    wrap_run(second, lambda _: nullcontext(tmp_path / "last.ckpt"))
+    wrap_run(second, lambda *_: nullcontext(tmp_path / "last.ckpt"))
     second.fit(model)
     assert model.events[2:7] == ["begin", "restore", "validate", "begin", "step 0"]
     assert model.weight.item() == 1 - 0.5 * 3 - 0.25 * 3
@@ -212,6 +219,8 @@ def test_a_loader_belongs_to_the_epoch_in_which_it_was_last_reloaded():
 
 def test_logged_values_reach_the_sink_and_its_view_reaches_callbacks():
     class Sink(list):
+        is_stock = False
+
         def log(self, name, value, **options):
             self.append((name, value.item(), options["on_step"]))
 
@@ -223,8 +232,9 @@ def test_logged_values_reach_the_sink_and_its_view_reaches_callbacks():
 
     model, made, training, evaluation, due = Line(), trainer(log_every_n_steps=2), Sink(), Sink(), []
     model.val_dataloader = lambda: [DataLoader([0.0])] * 2
-    redirect_logging(made, training, evaluation, due.append)
-    made.fit(model)
+    redirect_logging(made, training, evaluation)
+    with calling_before_loggers(made, due.append):
+        made.fit(model)
     assert training == [("seen", 0, True), ("seen", 1, True), ("seen", 2, True)]
     assert evaluation == [("score/dataloader_idx_0", 1, False), ("score/dataloader_idx_1", 1, False)]
     assert due == [False, True, False] and made.callback_metrics == {"ours": 7}
@@ -307,7 +317,7 @@ def test_the_loaders_of_an_evaluation_are_listed():
 
 
 def test_user_code_is_shown_views_while_the_loops_read_the_loaders():
-    show_loaders_as(made := trainer(), len)
+    install_loops(made := trainer(), Hooks(Line()))
     made.fit(model := Line())
     assert (made.train_dataloader, made.val_dataloaders) == (3, 1)
     assert model.events[2:] == ["step 0", "step 1", "step 2", "validate"]

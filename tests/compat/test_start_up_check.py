@@ -11,13 +11,14 @@ from support import PROBE, REPOSITORY
 
 # These loggers need their trackers installed. The names are read before they are set, which fails loudly.
 READ_FIRST = {"_run_id", "_id"}
+OUR_OWN = {"is_stock", "saves_streams", "_stateful_streams"}
 
 
 def overridden_names(tree):
     """What the code assigns on another's object, patches, or defines in a subclass of a private class."""
     for node in ast.walk(tree):
         match node:
-            case ast.Attribute(ast.Name("self"), "_sink"):
+            case ast.Attribute(_, "__class__"):
                 pass
             case ast.Attribute(_, name, ast.Store()) if name.startswith("_"):
                 yield name
@@ -34,8 +35,8 @@ def test_every_name_that_compat_overrides_is_checked():
     overridden = {name for file in files for name in overridden_names(ast.parse(file.read_text()))}
     checked = {name.rpartition(".")[2] for _, _, names in PRIVATE_NAMES for name in names.split()}
     documented = {"callbacks", "rank"}
-    assert {"_run", "_sync_dist", "_results", "skip"} <= overridden
-    assert overridden - checked == READ_FIRST | documented
+    assert {"_run", "_sync_dist", "_training_step", "skip"} <= overridden
+    assert overridden - checked == READ_FIRST | OUR_OWN | documented
 
 
 def test_the_named_versions_are_those_that_the_package_requires():

@@ -6,12 +6,14 @@ import torch
 from lightning import Trainer
 from lightning.pytorch.callbacks import ModelPruning, SpikeDetection
 
+from lightning_byoc.compat.patching import patch_method
 from lightning_byoc.compat.trainer import callbacks_of
 
 
 def dump_checkpoint(trainer: Trainer) -> dict[str, Any]:
-    """What `save_checkpoint` would write, without the file."""
-    return trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
+    """What `save_checkpoint` would write, without the file. The job keeps the loaders' places itself."""
+    with patch_method(trainer.fit_loop, "saves_streams", False):
+        return trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
 
 
 def restore_again(trainer: Trainer, checkpoint: dict[str, Any]) -> None:

@@ -1,19 +1,22 @@
 """Training loops that go on from the exact batch, and the place that a loop has reached."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
-from functools import partial
 from typing import Any, Protocol
 
 from lightning import Trainer
+from lightning.fabric.utilities.data import sized_len
+from lightning.pytorch.loops.evaluation_loop import _EvaluationLoop
 from lightning.pytorch.loops.fit_loop import _FitLoop
+from lightning.pytorch.loops.optimization.automatic import _AutomaticOptimization
 from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
+from lightning.pytorch.trainer.call import _call_strategy_hook
 from lightning.pytorch.trainer.connectors.data_connector import _parse_num_batches
-from lightning.pytorch.trainer.states import RunningStage
-from lightning.pytorch.utilities.data import _update_dataloader
+from lightning.pytorch.trainer.states import RunningStage, TrainerFn
 from torch.utils._pytree import tree_unflatten
-from torch.utils.data import DataLoader
+
+from lightning_byoc.compat.patching import extend
 
 
 class LoopHooks(Protocol):
@@ -21,8 +24,14 @@ class LoopHooks(Protocol):
 
     # The restart that is under way, or None.
     resume: Any
+    validates_at_max_steps: bool
 
     def making_train_loader(self) -> AbstractContextManager[None]: ...
+
+    def making_evaluation_loaders(self) -> AbstractContextManager[None]: ...
+
+    def view_of(self, loader: Any) -> Any:
+        """`trainer.train_dataloader` would give user code the very object that the loop is reading."""
 
     def after_start_hooks(self) -> None: ...
 
@@ -65,7 +74,7 @@ class EpochLoop(_TrainingEpochLoop):
 
     def _should_check_val_fx(self, data_fetcher: Any) -> bool:
         """Validate where max-steps ends an epoch too, or its last steps could never be the best."""
-        if self.global_step >= self.max_steps > 0:
+        if self.hooks.validates_at_max_steps and self.global_step >= self.max_steps > 0:
             return bool(self.trainer.enable_validation)
         return super()._should_check_val_fx(data_fetcher)
 
@@ -78,6 +87,7 @@ class FitLoop(_FitLoop):
 
     epoch_loop: EpochLoop
     hooks: LoopHooks
+    saves_streams = True
 
     @property
     def skip(self) -> bool:
@@ -105,6 +115,26 @@ class FitLoop(_FitLoop):
         with self.hooks.making_train_loader():
             super().setup_data()
         self._last_train_dl_reload_epoch = loader_epoch(self.trainer)
+        _show_views(self)
+
+    def on_save_checkpoint(self) -> dict[str, Any]:
+        """A checkpoint that the user's code saves holds the states of its streams, as it always does."""
+        state = super().on_save_checkpoint()
+        if self.saves_streams and (streams := self._stateful_streams()):
+            state["combined_loader"] = [stream.state_dict() for stream in streams]
+        return state
+
+    def _load_combined_loader_states(self) -> None:
+        if self.restarting:
+            for stream, state in zip(
+                self._stateful_streams(), self._combined_loader_states_to_load, strict=False
+            ):
+                stream.load_state_dict(state)
+            self._combined_loader_states_to_load = []
+
+    def _stateful_streams(self) -> list[Any]:
+        loaders = loaders_in_use(self.trainer, training=True)
+        return [it.original for it in loaders if getattr(it, "restores_itself", False) is True]
 
     def on_run_start(self) -> None:
         super().on_run_start()
@@ -113,29 +143,66 @@ class FitLoop(_FitLoop):
             self.hooks.finish_resume()
 
 
+class EvaluationLoop(_EvaluationLoop):
+    hooks: LoopHooks
+
+    def setup_data(self) -> None:
+        with self.hooks.making_evaluation_loaders():
+            super().setup_data()
+        _show_views(self)
+
+    def on_run_end(self) -> list[dict[str, Any]]:
+        """Shared values are reduced after the last loader, so Lightning would list all of them under each."""
+        if self._trainer_fn == TrainerFn.FITTING or getattr(self._results, "is_stock", True):
+            return super().on_run_end()
+        verbose, self.verbose = self.verbose, False
+        merged = {name: value for part in super().on_run_end() for name, value in part.items()}
+        self.verbose = verbose
+        results = [
+            {
+                name: it
+                for name, it in merged.items()
+                if name.partition("/dataloader_idx_")[2] in ("", str(index))
+            }
+            for index in range(self.num_dataloaders)
+        ]
+        if verbose and self.trainer.is_global_zero:
+            self._print_results(results, self._stage.value)
+        return results
+
+
+class _MaySkipSteps(_AutomaticOptimization):
+    def _training_step(self, kwargs: Any) -> Any:
+        output = _call_strategy_hook(self.trainer, "training_step", *kwargs.values())
+        self.trainer.strategy.post_training_step()
+        return self.output_result_cls.from_training_step_output(output, self.trainer.accumulate_grad_batches)
+
+
 def install_loops(trainer: Trainer, hooks: LoopHooks) -> None:
-    loop = FitLoop(trainer, trainer.min_epochs, trainer.max_epochs)
-    loop.epoch_loop = EpochLoop(trainer, trainer.min_steps, trainer.max_steps)
-    loop.hooks = loop.epoch_loop.hooks = hooks
-    trainer.fit_loop = loop
+    extend(trainer.fit_loop, FitLoop, hooks=hooks)
+    extend(trainer.fit_loop.epoch_loop, EpochLoop, hooks=hooks)
+    for loop in _evaluation_loops(trainer):
+        extend(loop, EvaluationLoop, hooks=hooks)
 
 
-def show_loaders_as(trainer: Trainer, view: Callable[[Any], Any]) -> None:
-    """`trainer.train_dataloader` would give user code the very object that the loop is reading."""
-
-    def set_up(loop: Any) -> None:
-        type(loop).setup_data(loop)
-        if (combined := loop._combined_loader) is not None:
-            combined._iterables = tree_unflatten([*map(view, combined.flattened)], combined._spec)
-
-    fit_loop = trainer.fit_loop
-    for loop in (fit_loop, fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
-        vars(loop)["setup_data"] = partial(set_up, loop)
+def allow_skipped_steps(trainer: Trainer) -> None:
+    """On several ranks, Lightning refuses a `training_step` that returns None, even if all of them do."""
+    extend(trainer.fit_loop.epoch_loop.automatic_optimization, _MaySkipSteps)
 
 
-def with_sampler(loader: DataLoader[Any], sampler: Iterable[Any]) -> DataLoader[Any]:
-    """Build a loader again, whatever its class, as Lightning does to give it a DistributedSampler."""
-    return _update_dataloader(loader, sampler)
+def combined_loaders(trainer: Trainer) -> Iterable[Any]:
+    """Each may be the user's own CombinedLoader, in which Lightning has put the job's loaders."""
+    loops: list[Any] = [trainer.fit_loop, *_evaluation_loops(trainer)]
+    return [loop._combined_loader for loop in loops if loop._combined_loader is not None]
+
+
+def _evaluation_loops(trainer: Trainer) -> list[_EvaluationLoop]:
+    return [trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop]
+
+
+def _show_views(loop: Any) -> None:
+    if (combined := loop._combined_loader) is not None:
+        combined._iterables = tree_unflatten([*map(loop.hooks.view_of, combined.flattened)], combined._spec)
 
 
 def reloads_loaders(trainer: Trainer) -> int:
@@ -213,6 +280,23 @@ def measure_epoch(trainer: Trainer) -> None:
     loop.max_batches = len(combined)
     if isinstance(trainer.val_check_interval, float):
         trainer.val_check_batch = max(1, int(loop.max_batches * trainer.val_check_interval))
+
+
+def measure_evaluation(trainer: Trainer, batches_per_step: int) -> None:
+    """A limit counts the steps of a shared loop. A loop that runs whole takes several batches for each."""
+    loop = trainer._evaluation_loop
+    limit = trainer.limit_test_batches if trainer.testing else trainer.limit_val_batches
+    loop._max_batches = []
+    for loader in evaluation_loaders(trainer):
+        batches = sized_len(loader)
+        steps = math.inf if batches is None else math.ceil(batches / batches_per_step)
+        allowed = _parse_num_batches(loop._stage, steps, limit) * batches_per_step
+        loop._max_batches.append(allowed if batches is None else min(batches, allowed))
+
+
+def evaluates_in_turn(trainer: Trainer) -> bool:
+    """As opposed to a batch of each loader at every step."""
+    return trainer._evaluation_loop._is_sequential
 
 
 def evaluation_loaders(trainer: Trainer) -> list[Any]:

@@ -2,19 +2,36 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from functools import partial
-from typing import Any, Protocol
+from itertools import zip_longest
+from typing import Any, Protocol, cast
 
 import torch
 from lightning import Trainer
 from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultCollection
 from lightning.pytorch.utilities import move_data_to_device
 from torchmetrics import Metric
+from torchmetrics.utilities.data import dim_zero_max, dim_zero_min, dim_zero_sum
 
-from lightning_byoc.compat.patching import patch_method
+from lightning_byoc.compat.patching import extend, patch_method
+
+# What a torchmetrics object keeps for itself, besides its states.
+METRICS_OWN = frozenset(("_update_count", "_computed", "_forward_cache", "_cache", "_defaults", "_device"))
+_LOG_OPTIONS = [
+    "prog_bar",
+    "logger",
+    "on_step",
+    "on_epoch",
+    "enable_graph",
+    "add_dataloader_idx",
+    "metric_attribute",
+]
+_TOTALS = ("value", "cumulated_batch_size", "_forward_cache", "has_reset", "_update_count")
 
 
 class LogSink(Protocol):
+    # Whether Lightning's own collection has every value too, and so answers for them.
+    is_stock: bool
+
     def log(self, name: str, value: Any, **options: Any) -> None: ...
 
     def view(self, on_step: bool) -> Any: ...
@@ -25,60 +42,84 @@ class LogSink(Protocol):
 class _Results(_ResultCollection):
     """Where `self.log` puts its values, and where loggers, callbacks and the progress bar read them.
 
-    Lightning's own collection hangs when a rank has no batch, and forgets half an epoch on resume.
+    Lightning's own collection hangs when a rank has no batch, and knows only this rank's samples.
     """
 
-    def __init__(self, training: bool, sink: LogSink) -> None:
-        super().__init__(training)
-        self._sink = sink
+    sink: LogSink
+
+    @property
+    def is_stock(self) -> bool:
+        return self.sink.is_stock
 
     def __bool__(self) -> bool:
-        return True
+        return not self.is_stock or len(self) > 0
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def log(self, fx: str, name: str, value: Any, add_dataloader_idx: bool = True, **options: Any) -> None:
+        if self.is_stock:
+            options["sync_dist_group"] = None
+            super().log(fx, name, value, add_dataloader_idx=add_dataloader_idx, **options)
         if add_dataloader_idx and self.dataloader_idx is not None:
             name += self.DATALOADER_SUFFIX.format(self.dataloader_idx)
-        self._sink.log(name, value, **options)
+        self.sink.log(name, value, **options)
 
     def metrics(self, on_step: bool) -> Any:
-        return self._sink.view(on_step)
+        return super().metrics(on_step) if self.is_stock else self.sink.view(on_step)
 
     def reset(self, metrics: bool | None = None, fx: str | None = None) -> None:
+        super().reset(metrics, fx)
         if fx is None:
-            self._sink.clear()
+            self.sink.clear()
 
 
-def redirect_logging(
-    trainer: Trainer, training: LogSink, evaluation: LogSink, before_loggers: Callable[[bool], None]
-) -> None:
-    """`before_loggers` runs after each training step's last hook, and is told if the loggers are due."""
-    epoch_loop, connector = trainer.fit_loop.epoch_loop, trainer._logger_connector
-    epoch_loop._results = _Results(True, training)
+def redirect_logging(trainer: Trainer, training: LogSink, evaluation: LogSink) -> None:
+    epoch_loop = trainer.fit_loop.epoch_loop
+    extend(epoch_loop._results, _Results, sink=training)
     for loop in (epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
-        loop._results = _Results(False, evaluation)
-    for loop in (trainer.validate_loop, trainer.test_loop):
-        vars(loop)["on_run_end"] = partial(_results_by_loader, loop)
+        extend(loop._results, _Results, sink=evaluation)
+
+
+def calling_before_loggers(trainer: Trainer, hook: Callable[[bool], None]) -> AbstractContextManager[None]:
+    """It runs after each training step's last hook, and is told if the loggers are due."""
+    connector = trainer._logger_connector
     update_loggers = connector.update_train_step_metrics
 
     def update() -> None:
-        before_loggers(connector.should_update_logs)
+        hook(connector.should_update_logs)
         update_loggers()
 
-    vars(connector)["update_train_step_metrics"] = update
+    return patch_method(connector, "update_train_step_metrics", update)
 
 
-def _results_by_loader(loop: Any) -> list[dict[str, Any]]:
-    """The values are reduced after the last loader, so Lightning would list all of them under each."""
-    verbose, loop.verbose = loop.verbose, False
-    merged = {name: value for part in type(loop).on_run_end(loop) for name, value in part.items()}
-    results = [
-        {name: it for name, it in merged.items() if name.partition("/dataloader_idx_")[2] in ("", str(index))}
-        for index in range(loop.num_dataloaders)
+def stock_totals(trainer: Trainer) -> list[dict[str, Any]]:
+    """What Lightning's collection holds of this epoch's training, which its checkpoints leave out."""
+    return [
+        {
+            "hook": it.meta.fx,
+            "name": it.meta.name,
+            "options": {name: getattr(it.meta, name) for name in _LOG_OPTIONS}
+            | {"reduce_fx": it.meta.reduce_fx.__name__, "sync_dist": it.meta.sync.should}
+            | {"rank_zero_only": it.meta.sync.rank_zero_only},
+            "totals": {name: vars(it)[name] for name in _TOTALS[not it.is_tensor :] if name in vars(it)},
+        }
+        for it in trainer.fit_loop.epoch_loop._results.values()
     ]
-    if verbose and loop.trainer.is_global_zero:
-        loop._print_results(results, loop._stage.value)
-    return results
+
+
+def restore_stock_totals(trainer: Trainer, saved: list[dict[str, Any]], metrics: dict[str, Metric]) -> None:
+    results = trainer.fit_loop.epoch_loop._results
+    for entry in move_data_to_device(saved, trainer.strategy.root_device):
+        hook, name, options = entry["hook"], entry["name"], entry["options"]
+        value = entry["totals"].get("value", metrics.get(options["metric_attribute"]))
+        if value is None:
+            continue
+        if f"{hook}.{name}" not in results:
+            options = options | {"sync_dist_fn": trainer.strategy.reduce, "batch_size": 1}
+            _ResultCollection.log(results, hook, name, value, **options)
+        vars(results[f"{hook}.{name}"]).update(entry["totals"], _computed=None)
+        if not entry["totals"]["has_reset"]:
+            # Lightning empties a hook's totals in what it takes for the epoch's first batch.
+            trainer._logger_connector._first_loop_iter = False
 
 
 def batch_value(metric: Metric) -> Any:
@@ -94,6 +135,40 @@ def restore_metric(metric: Metric, states: list[dict[str, Any]]) -> None:
     for state in states[1:]:
         metric._update_count += 1
         metric._reduce_states(state)
+    is_used = any(
+        len(it) if isinstance(it, list) else not it.cpu().equal(torch.as_tensor(metric._defaults[name]).cpu())
+        for name, it in metric.metric_state.items()
+    )
+    metric._update_count = max(metric._update_count, 1) * is_used
+
+
+def updates_of(metric: Metric) -> int:
+    return metric._update_count
+
+
+def empty_metric(metric: Metric) -> None:
+    """A subclass's `reset` may keep some of its states."""
+    Metric.reset(metric)
+
+
+def can_merge(metric: Metric) -> bool:
+    """A running mean or variance, or a state with a reduction of its own, is not a sum of the ranks'."""
+    return all(
+        isinstance(metric._defaults[name], list) or reduce in (dim_zero_sum, dim_zero_min, dim_zero_max)
+        for name, reduce in metric._reductions.items()
+    )
+
+
+def merge_metric(metric: Metric, states: list[dict[str, Any]]) -> None:
+    """Give it the state of one device that ran every rank's steps."""
+    for name, first in states[0].items():
+        parts, reduce = [state[name] for state in states], cast(Any, metric._reductions[name])
+        if isinstance(first, list):
+            first = [entry for step in zip_longest(*parts) for entry in step if entry is not None]
+        elif len(parts) > 1:
+            first = reduce(torch.stack(torch.broadcast_tensors(*parts)))
+        setattr(metric, name, first)
+    metric._update_count, metric._computed = max(1, metric._update_count), None
 
 
 def exchanging_complete_state(

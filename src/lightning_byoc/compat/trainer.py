@@ -2,17 +2,22 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
 from lightning import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.fabric.utilities.init import _materialize_distributed_module
-from lightning.pytorch.loggers import Logger, MLFlowLogger, WandbLogger
-from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, Strategy
+from lightning.pytorch.loggers import CSVLogger, Logger, MLFlowLogger, TensorBoardLogger, WandbLogger
+from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, Strategy, ddp
 from lightning.pytorch.utilities import rank_zero_only
 
-# The name of Lightning's barrier between `prepare_data` and `setup`, where it has no hook.
-BEFORE_SETUP = "pre_setup"
+from lightning_byoc.compat.patching import patch_method
+
+# The names of Lightning's barriers around `setup` and after a checkpoint, where it has no hook.
+BEFORE_SETUP, AFTER_SETUP, AFTER_SAVING = "pre_setup", "post_setup", "Trainer.save_checkpoint"
+# The endings of the names of its other barriers.
+ROUTINE_BARRIERS = ("_dataloader()", "run-stage", "resume_end")
 
 
 def set_rank(rank: int) -> None:
@@ -50,22 +55,30 @@ def replace_strategy(trainer: Trainer, strategy: DDPStrategy) -> None:
     connector.precision_plugin, connector.checkpoint_io = earlier.precision_plugin, earlier._checkpoint_io
     connector.strategy, connector.use_distributed_sampler = strategy, False
     connector._lazy_init_strategy()
-    # Lightning's SIGTERM handler starts a collective, which the other ranks never join.
-    vars(trainer._signal_connector)["register_signal_handlers"] = lambda: None
 
 
-def wrap_run(trainer: Trainer, around: Callable[[Any], AbstractContextManager[Any]]) -> None:
-    """Surround each fit, validate, test and predict. `around` takes `ckpt_path`, and yields the one to use.
+def leaving_signals_alone(trainer: Trainer) -> AbstractContextManager[None]:
+    """Lightning's SIGTERM handler starts a collective, which the other ranks never join."""
+    return patch_method(trainer._signal_connector, "register_signal_handlers", lambda: None)
 
-    No hook runs before Lightning reads `ckpt_path`.
+
+def without_weight_sync() -> AbstractContextManager[None]:
+    """Before any call but `fit`, Lightning's DDP sends rank 0's weights to the others."""
+    return patch_method(ddp, "_sync_module_states", lambda _: None)
+
+
+def wrap_run(owner: Any, around: Callable[[Trainer, Any], AbstractContextManager[Any]]) -> None:
+    """Surround each fit, validate, test and predict of one Trainer, or of the class.
+
+    No hook runs before Lightning reads `ckpt_path`. `around` takes it, and yields the one to use.
     """
-    run = trainer._run
+    run = Trainer._run
 
-    def wrapped(model: Any, ckpt_path: Any = None, weights_only: bool | None = None) -> Any:
-        with around(ckpt_path) as chosen:
-            return run(model, chosen, weights_only)
+    def wrapped(trainer: Trainer, model: Any, ckpt_path: Any = None, weights_only: bool | None = None) -> Any:
+        with around(trainer, ckpt_path) as chosen:
+            return run(trainer, model, chosen, weights_only)
 
-    vars(trainer)["_run"] = wrapped
+    owner._run = wrapped if owner is Trainer else partial(wrapped, owner)
 
 
 def is_tuning(trainer: Trainer) -> bool:
@@ -102,9 +115,20 @@ def materialize(model: LightningModule, device: torch.device) -> None:
     _materialize_distributed_module(model, device)
 
 
+def folder_version(logger: Logger) -> int | str | None:
+    """Each rank numbers such a logger's folder by what it finds on its own disk."""
+    return logger.version if isinstance(logger, CSVLogger | TensorBoardLogger) else None
+
+
+def set_folder_version(logger: Logger, version: int | str | None) -> None:
+    if version is not None:
+        vars(logger)["_version"] = version
+
+
 def tracker_run(logger: Logger) -> str | None:
     """The run that a logger writes to, for the trackers that can go on with one."""
-    return str(logger.version) if isinstance(logger, MLFlowLogger | WandbLogger) else None
+    is_tracker = isinstance(logger, MLFlowLogger | WandbLogger) and logger.experiment  # this starts its run
+    return str(logger.version) if is_tracker else None
 
 
 def continue_tracker_run(logger: Logger, run: str) -> None:

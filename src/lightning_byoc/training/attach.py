@@ -6,17 +6,18 @@ from lightning import Trainer
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
 from lightning_byoc.checkpoints.fingerprint import Fingerprint
-from lightning_byoc.compat.loops import install_loops, show_loaders_as
+from lightning_byoc.compat.loops import allow_skipped_steps, install_loops
 from lightning_byoc.compat.metrics import redirect_logging
+from lightning_byoc.compat.patching import extend
 from lightning_byoc.compat.trainer import callbacks_of, ddp_options, replace_strategy, wrap_run
 from lightning_byoc.data.job_loaders import JobLoaders
-from lightning_byoc.data.view import view_of
-from lightning_byoc.runtime.distributed import DistContext
+from lightning_byoc.runtime.distributed import DistContext, Written
 from lightning_byoc.runtime.extension import strategy_extension
 from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.training.metrics import MetricAggregator
 from lightning_byoc.training.monitor_mode import Patience
 from lightning_byoc.training.run import Run
+from lightning_byoc.training.steps import JobSteps
 from lightning_byoc.training.strategy import SampleWeightedDDP
 from lightning_byoc.worker import Worker
 
@@ -29,20 +30,31 @@ def attach(
     It keeps its callbacks, loggers, plugins and DDP options. `fingerprint` describes the training
     run, so that another run's checkpoint is refused. Call this once, before `fit` or `test`.
     """
-    settings = worker.settings
     _check(trainer, ranks)
+    run = make_run(trainer, worker, ranks, fingerprint or Fingerprint())
+    wrap_run(trainer, lambda _, ckpt_path: run.running(ckpt_path))
+    return run
+
+
+def make_run(trainer: Trainer, worker: Worker, ranks: DistContext, fingerprint: Fingerprint) -> Run:
+    """The caller must surround each call of the Trainer with the result's `running`."""
+    settings = worker.settings
     loaders = JobLoaders(trainer, worker.job, settings, ranks)
     metrics = MetricAggregator(trainer, ranks, loaders, settings.monitor)
-    extension = strategy_extension(worker.job, settings)
-    strategy_class = extension.strategy_class(settings, ranks.world) or SampleWeightedDDP
-    strategy: Any = strategy_class(settings, metrics, ddp_options(trainer.strategy))
-    run = Run(worker, strategy, metrics, fingerprint or Fingerprint())
+    strategy: Any = trainer.strategy
+    if ranks.written is Written.FOR_ONE_DEVICE and ranks.world == 1:
+        extend(strategy, JobSteps, _settings=settings, _metrics=metrics)
+    else:
+        extension = strategy_extension(worker.job, settings)
+        strategy_class = extension.strategy_class(settings, ranks.world) or SampleWeightedDDP
+        strategy = strategy_class(settings, metrics, ddp_options(trainer.strategy))
+        replace_strategy(trainer, strategy)
+    run = Run(worker, strategy, metrics, fingerprint)
 
-    replace_strategy(trainer, strategy)
     install_loops(trainer, run)
-    show_loaders_as(trainer, view_of)
-    redirect_logging(trainer, metrics.training, metrics.evaluation, metrics.before_loggers)
-    wrap_run(trainer, run.running)
+    redirect_logging(trainer, metrics.training, metrics.evaluation)
+    if ranks.acts_as_one_device:
+        allow_skipped_steps(trainer)
     if (patience := settings.early_stopping_patience) is not None and settings.task == "fit":
         callbacks_of(trainer).append(Patience(settings.monitor, patience=patience))
     return run

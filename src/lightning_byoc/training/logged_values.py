@@ -28,16 +28,21 @@ class LogOptions(NamedTuple):
 
 
 class LoggedValues:
-    def __init__(self, training: bool, weight: Callable[[], int]) -> None:
-        """`weight` gives the number of samples that a value logged now was computed from."""
+    def __init__(self, training: bool, weight: Callable[[], int | None]) -> None:
+        """`weight` gives the number of samples behind a value that is logged now, or None for a repeat."""
         self._training = training
         self._weight = weight
         self.options: dict[str, LogOptions] = {}
         # Whether a step runs in several parts, each of which logs its own value.
         self.adds_up_steps = False
+        # Whether this rank sees every sample, so that Lightning's own collection can answer a script.
+        self.may_be_stock = False
+        # The torchmetrics objects that this process has been given, by their names in the log.
+        self.given_metrics: dict[str, Metric] = {}
         self.clear()
 
     def clear(self) -> None:
+        self.is_stock = self.may_be_stock
         # This rank's totals for the epoch and for the current step.
         self.epoch = RunningMetrics()
         self.step = RunningMetrics()
@@ -57,6 +62,7 @@ class LoggedValues:
         totals = [self.step] if options.on_step else []
         if isinstance(value, Metric):
             self.objects[name] = given["metric_attribute"]
+            self.given_metrics[name] = value
             if not isinstance(value := batch_value(value), Tensor) or value.numel() != 1:
                 return
         else:
@@ -64,7 +70,7 @@ class LoggedValues:
         value = value if given["enable_graph"] else value.detach()
         if options.on_step:
             self.step_values[name] = value if value.is_floating_point() else value.float()
-        if (samples := self._weight()) or given["rank_zero_only"]:
+        if (samples := self._weight()) or (samples == 0 and given["rank_zero_only"]):
             reduction = getattr(given["reduce_fx"], "__name__", given["reduce_fx"]).lower()
             for total in totals:
                 running = total.named(name, reduction.replace("avg", "mean"))
@@ -105,7 +111,7 @@ class LoggedValues:
 
     def _epoch_tensors(self) -> dict[str, Tensor]:
         return {
-            name: torch.tensor(value, dtype=torch.float64)
+            name: torch.tensor(value)
             for name, value in self.epoch_values.items()
             if name in self.options and self.options[name].on_epoch
         }

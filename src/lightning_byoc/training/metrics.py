@@ -1,9 +1,10 @@
 """Reduces what a model logs over all ranks, so that every sample counts once, with or without `sync_dist`."""
 
 import math
-import time
+import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from time import monotonic
 from typing import Any
 
 import torch
@@ -12,7 +13,13 @@ from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_byoc.compat.metrics import exchanging_complete_state, restore_metric
+from lightning_byoc.checkpoints.consistency import check_finite, stops_when_diverged
+from lightning_byoc.compat.metrics import (
+    exchanging_complete_state,
+    restore_metric,
+    restore_stock_totals,
+    stock_totals,
+)
 from lightning_byoc.data.job_loaders import JobLoaders
 from lightning_byoc.runtime.distributed import DistContext
 from lightning_byoc.runtime.protocols import StateDict
@@ -44,15 +51,25 @@ class MetricAggregator:
         self._results: dict[str, float] = {}
         # Whether callbacks expect every step's values reduced. The first step finds that out.
         self._syncs_steps = True
+        self.last_loss: Tensor | None = None
         self._cleanup = ExitStack()
-        self._checked_at = time.monotonic()
+        self._checked_at = monotonic()
 
     @property
     def _current(self) -> LoggedValues:
         return self.training if self.trainer.training else self.evaluation
 
-    def _weight(self) -> int:
+    @property
+    def _samples(self) -> int:
         return self.loaders.weight.samples if self._fixed_weight is None else self._fixed_weight
+
+    def _weight(self) -> int | None:
+        return None if self.ranks.repeats_first_rank else self._samples
+
+    @property
+    def is_between_steps(self) -> bool:
+        """A learning rate finder's steps count as that too, because they are not the job's own."""
+        return self._fixed_weight is not None
 
     def torchmetrics(self) -> dict[str, Metric]:
         modules = self.trainer.lightning_module.named_modules()
@@ -82,7 +99,7 @@ class MetricAggregator:
     @contextmanager
     def ignoring_filler(self) -> Iterator[None]:
         """torchmetrics objects forget what they are given within this, if the batch has no weight."""
-        may_be_filler = self.loaders.model_fetches or not self._weight()
+        may_be_filler = self.loaders.model_fetches or not self._samples
         metrics = self.torchmetrics().values() if may_be_filler else ()
         before = [
             (metric, {name: _copy(it) for name, it in metric.metric_state.items()}) for metric in metrics
@@ -90,22 +107,25 @@ class MetricAggregator:
         try:
             yield
         finally:
-            if not self._weight():
+            if not self._samples:
                 for metric, state in before:
                     vars(metric).update(state)
 
     def record_loss(self, output: Any) -> None:
         loss = output.get("loss") if isinstance(output, Mapping) else output
+        self.last_loss = loss.detach() if isinstance(loss, Tensor) else None
         if not (isinstance(loss, Tensor) and (samples := self.loaders.weight.samples)):
             return
-        loss = loss.detach()
+        if loss.numel() != 1 or self.ranks.repeats_first_rank:
+            return
+        loss = loss.detach().reshape(())
         running = self.training.epoch.named(_RETURNED_LOSS)
         if self._scaler is None:
             running.add(loss, samples)
         else:  # the scaler skips a step that overflows, and so does the mean
             running.add(loss.nan_to_num(0, 0, 0), samples * loss.isfinite().double())
         # Outside the job's own batches, a learning rate finder drives the loss up on purpose.
-        is_due = loss.is_cpu or time.monotonic() - self._checked_at > _GPU_CHECK_SECONDS
+        is_due = loss.is_cpu or monotonic() - self._checked_at > _GPU_CHECK_SECONDS
         if is_due and self._fixed_weight is None:
             self.running_loss()
 
@@ -115,7 +135,7 @@ class MetricAggregator:
 
     def running_loss(self) -> float | None:
         """This rank's mean loss in the epoch so far. It fails the job if that is not finite."""
-        self._checked_at = time.monotonic()
+        self._checked_at = monotonic()
         if self._scaler is not None and self._scaler.get_scale() < _SMALLEST_SCALE:
             self._finite("the training loss", math.nan)
         running = self.training.epoch.get(_RETURNED_LOSS)
@@ -133,9 +153,9 @@ class MetricAggregator:
             self._reduce_step()
 
     def _reduce_step(self) -> None:
-        if self.ranks.world == 1:
-            return
         logged = self.training
+        if self.ranks.world == 1 or logged.is_stock:
+            return
         states = self.ranks.gather((logged.step.state(), logged.options))
         for _, options in states:
             logged.options |= options
@@ -150,7 +170,7 @@ class MetricAggregator:
         """Publish and return what has been logged so far, for the epoch-end hooks to read."""
         for metric in self.torchmetrics().values():
             has_lists = any(isinstance(state, list) for state in metric.metric_state.values())
-            if has_lists and metric.dist_sync_fn is None:
+            if has_lists and metric.dist_sync_fn is None and not self.ranks.peers.are_hidden:
                 self._cleanup.enter_context(exchanging_complete_state(metric, self.ranks.gather))
         if self.trainer.training:
             self._reduce_step()
@@ -176,9 +196,11 @@ class MetricAggregator:
         results = everyones.epoch.results()
         metrics = self.torchmetrics()
         for name, path in everyones.objects.items():
-            results[name] = float(metrics[path].compute())
-            self.logged_metrics[name.partition("/dataloader_idx_")[0]] = metrics[path]
-            self._cleanup.callback(metrics[path].reset)
+            if (metric := logged.given_metrics.get(name, metrics.get(path))) is not None:
+                self.logged_metrics[name.partition("/dataloader_idx_")[0]] = metric
+                results |= self._compute(name, metric, logged)
+        if self.ranks.acts_as_one_device:
+            results = self.ranks.broadcast(results, 0)
         logged.options |= everyones.options
         logged.epoch_values |= results
         if _RETURNED_LOSS in results:
@@ -186,15 +208,29 @@ class MetricAggregator:
         elif "train_loss" in self._results:
             results.pop("train_loss", None)  # the model's own must not replace the objective
         self._results |= results
-        published = logged.view(on_step=False)["callback"]
-        # The job's own monitor means the epoch's value, and so does a train_loss that nobody logged.
-        for name in results.keys() & {self._monitor, *({"train_loss"} - logged.options.keys())}:
-            published[name] = torch.tensor(results[name], dtype=torch.float64)
-        self.trainer.callback_metrics.update(published)
+        published = {} if logged.is_stock else logged.view(on_step=False)["callback"]
+        # The job's own monitor means the epoch's value, and so does a recipe's train_loss that nobody logged.
+        unlogged = set() if self.ranks.runs_script else {"train_loss"} - logged.options.keys()
+        published |= {
+            name: torch.tensor(results[name]) for name in results.keys() & {self._monitor, *unlogged}
+        }
+        if published:
+            self.trainer.callback_metrics.update(published)
         logged.epoch = RunningMetrics()
         logged.objects = {}
         # What an epoch-end hook logs was computed from all of this rank's samples.
         self._fixed_weight = logged.samples
+
+    def _compute(self, name: str, metric: Metric, logged: LoggedValues) -> dict[str, float]:
+        """As in Lightning, a metric that computes None is left out."""
+        if not logged.is_stock:
+            self._cleanup.callback(metric.reset)
+            return {} if (value := metric.compute()) is None else {name: float(value)}
+        # Lightning computes and resets it too, and raises what there is to raise.
+        with suppress(Exception), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return {name: float(metric.compute())}
+        return {}
 
     def sent_to_loggers(self) -> set[str]:
         """The names under which Lightning itself hands values to the loggers."""
@@ -207,22 +243,39 @@ class MetricAggregator:
         }
 
     def _finite(self, name: str, value: float) -> float:
-        if not math.isfinite(value):
-            step = self.trainer.global_step
+        if math.isfinite(value) or stops_when_diverged(self.trainer, self.ranks):
+            return value
+        step, model = self.trainer.global_step, self.trainer.lightning_module
+        if not self.ranks.runs_script:
             raise JobError(f"{name} is {value}, no longer finite, after {step} steps. {NON_FINITE_ADVICE}")
+        # A script may skip such a step, so only its weights tell.
+        check_finite(dict(model.named_parameters()), model, step)
         return value
 
     # Checkpoints
 
     def state_dict(self) -> StateDict:
-        states = {path: metric.metric_state for path, metric in self.torchmetrics().items()}
-        return {"tallies": self.training.state_dict(), "torchmetrics": states}
+        metrics = {} if self.ranks.repeats_first_rank else self.torchmetrics()
+        return {
+            "tallies": self.training.state_dict(),
+            "torchmetrics": {path: metric.metric_state for path, metric in metrics.items()},
+            "stock_totals": stock_totals(self.trainer) if self.training.is_stock else None,
+        }
 
     def load_state_dicts(self, states: list[StateDict]) -> None:
-        self.training.load_state_dicts([state["tallies"] for state in states])
+        # On a smaller cluster, a rank inherits the totals of several.
+        inherited = states[self.ranks.rank :: self.ranks.world]
+        self.training.load_state_dicts([state["tallies"] for state in inherited])
+        if states and self.training.is_stock:
+            if (totals := states[0]["stock_totals"]) is not None:
+                restore_stock_totals(self.trainer, totals, self.torchmetrics())
+            else:
+                self.training.is_stock = False  # for the rest of this epoch
         for path, metric in self.torchmetrics().items():
-            own = [state["torchmetrics"][path] for state in states if path in state["torchmetrics"]]
-            restore_metric(metric, move_data_to_device(own, metric.device))
+            parts = [it["torchmetrics"] for it in (states if self.ranks.peers.are_hidden else inherited)]
+            restore_metric(
+                metric, move_data_to_device([it[path] for it in parts if path in it], metric.device)
+            )
 
 
 def _copy(state: Any) -> Any:

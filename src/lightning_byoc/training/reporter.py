@@ -1,16 +1,16 @@
 """A job's metrics as people see them: one log line and one row for each epoch, and progress in between."""
 
 import math
-import time
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import chain
+from time import monotonic
 from typing import Any
 
 from lightning.pytorch.callbacks import Timer
-from lightning.pytorch.loggers.logger import DummyLogger, Logger
+from lightning.pytorch.loggers import Logger
 
 from lightning_byoc.compat.loops import epoch_is_ending, steps_left, steps_taken
 from lightning_byoc.compat.patching import patch_method
@@ -32,24 +32,6 @@ _HIGH_WAIT_SHARE = 0.3
 _HIGH_WAIT_SECONDS = 1
 
 
-class BufferedLogger(DummyLogger):
-    """Keeps what callbacks such as LearningRateMonitor send straight to the loggers."""
-
-    def __init__(self, metrics: MetricAggregator) -> None:
-        super().__init__()
-        self.latest: Row = {}
-        self._metrics = metrics
-
-    @property
-    def save_dir(self) -> str:
-        """Where this is the only logger, Lightning asks it for `trainer.log_dir`."""
-        return self._metrics.trainer.default_root_dir
-
-    def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
-        logged = {"epoch", *self._metrics.sent_to_loggers()}
-        self.latest |= {name: float(value) for name, value in metrics.items() if name not in logged}
-
-
 class MetricsReporter:
     def __init__(self, worker: Worker, metrics: MetricAggregator) -> None:
         self.rows: list[Row] = []
@@ -61,7 +43,8 @@ class MetricsReporter:
         self._job = worker.job
         self._folder = worker.job.output_data_dir / BESIDE_OWN
         self._given = masked_hyperparameters(worker.settings.given)
-        self._buffered = BufferedLogger(metrics)
+        # What callbacks such as LearningRateMonitor have sent straight to the loggers.
+        self._notes: Row = {}
         self._trackers: list[Logger] = []
         self._had_events = (self._job.output_data_dir / "tensorboard").exists()
         self._advised = False
@@ -70,13 +53,38 @@ class MetricsReporter:
         self._seconds = 0.0
         self._began: tuple[float, int] | None = None
         self._written_at = -math.inf
-        self._clock = self._printed_at = time.monotonic()
+        self._clock = self._printed_at = monotonic()
 
-    def open_trackers(self, earlier: StateDict | None) -> None:
-        """`earlier` is this reporter's state in the checkpoint that the job resumes from."""
+    @contextmanager
+    def reporting(self, earlier: StateDict | None) -> Iterator[None]:
+        """Surrounds each call. `earlier` is this reporter's state in the checkpoint that is resumed."""
+        if not self._trackers:
+            self._open_trackers(earlier)
+
+        def log_hyperparams(stock: Any, params: Any, *arguments: Any, **keywords: Any) -> None:
+            stock(masked(params), *arguments, **keywords)
+
+        def log_metrics(stock: Any, *arguments: Any, **keywords: Any) -> None:
+            logged = {"epoch", *self._metrics.sent_to_loggers()}
+            with suppress(Exception):  # a logger may take more than numbers
+                given = arguments[0] if arguments else keywords["metrics"]
+                self._notes |= {name: float(it) for name, it in given.items() if name not in logged}
+            stock(*arguments, **keywords)
+
         loggers = self._trainer.loggers
-        if any(logger is self._buffered for logger in loggers):
-            return
+        with ExitStack() as patches:
+            # Lightning hands the model's hyperparameters to the loggers, which write or upload them.
+            for logger in loggers if known_secrets() else ():
+                masking = partial(log_hyperparams, logger.log_hyperparams)
+                patches.enter_context(patch_method(logger, "log_hyperparams", masking))
+            for logger in loggers[:1]:
+                patches.enter_context(
+                    patch_method(logger, "log_metrics", partial(log_metrics, logger.log_metrics))
+                )
+            yield
+
+    def _open_trackers(self, earlier: StateDict | None) -> None:
+        loggers = self._trainer.loggers
         mlflow_run = earlier["mlflow_run"] if earlier else None
         # A script that has no logger has asked for none.
         has_logger = bool(loggers or self._job.command)
@@ -87,27 +95,13 @@ class MetricsReporter:
             for row in earlier["rows"]:
                 values = {name: value for name, value in row.items() if name != "step"}
                 self._trackers[0].log_metrics(values, int(row["step"]))
-        self._trainer.loggers = [*loggers, *self._trackers, self._buffered]
-
-    @contextmanager
-    def masking_hyperparameters(self) -> Iterator[None]:
-        """Lightning hands the model's hyperparameters to the loggers, which write or upload them."""
-
-        def log(stock: Any, params: Any, *arguments: Any, **keywords: Any) -> None:
-            stock(masked(params), *arguments, **keywords)
-
-        with ExitStack() as patches:
-            for logger in self._trainer.loggers if known_secrets() else ():
-                patches.enter_context(
-                    patch_method(logger, "log_hyperparams", partial(log, logger.log_hyperparams))
-                )
-            yield
+        self._trainer.loggers = [*loggers, *self._trackers]
 
     def restart_clock(self) -> None:
-        self._clock = time.monotonic()
+        self._clock = monotonic()
 
     def count_batch(self) -> None:
-        now = time.monotonic()
+        now = monotonic()
         step = self._trainer.global_step
         self._samples += self._metrics.loaders.weight.total
         self._ranks.stopwatch.count_samples(self._metrics.loaders.weight.samples)
@@ -140,7 +134,7 @@ class MetricsReporter:
         results = {name: value for name, value in results.items() if name not in where}
         if split == "train":
             objective = {name: results[name] for name in ["train_loss"] if name in results}
-            row = where | objective | self._validated | self._buffered.latest | results | where
+            row = where | objective | self._validated | self._notes | results | where
             self._add(row, self._speed())
             self._validated = {}
             self._samples = 0
@@ -170,11 +164,11 @@ class MetricsReporter:
 
     def state_dict(self) -> StateDict:
         run = tracking.mlflow_run(self._trackers)
-        return {"rows": self.rows, "notes": self._buffered.latest, "mlflow_run": run}
+        return {"rows": self.rows, "notes": self._notes, "mlflow_run": run}
 
     def load_state_dict(self, state: StateDict) -> None:
         self.rows[:] = state["rows"]
-        self._buffered.latest = state["notes"]
+        self._notes = state["notes"]
 
     def _speed(self) -> Row:
         # All ranks wait for the one that waits longest.
@@ -201,14 +195,15 @@ class MetricsReporter:
         if not row:
             return
         self.rows.append(row)
-        self._printed_at = time.monotonic()
+        self._printed_at = monotonic()
         self._ranks.print(metric_line(row | speed), is_trusted=True)
         # The job's report takes its curves from the table, even if this process is killed.
         if self._printed_at - self._written_at > _TABLE_SECONDS:
             self._written_at = self._printed_at
             self.write_table()
         self._ranks.stopwatch.note_gpu_memory(device.peak_gpu_bytes())
-        already_sent = {"step", *self._metrics.sent_to_loggers(), *self._buffered.latest}
+        already_sent = {"step", *self._metrics.sent_to_loggers(), *self._notes}
         rest = {name: value for name, value in (row | speed).items() if name not in already_sent}
         for tracker in self._trackers:
-            tracker.log_metrics(rest, self._trainer.global_step)
+            # Not through the instance, whose method would take these for a callback's notes.
+            type(tracker).log_metrics(tracker, rest, self._trainer.global_step)
