@@ -38,7 +38,7 @@ class Batches(Dataset[Loaded]):
     def __init__(self, loader: DataLoader[Any]) -> None:
         self.dataset = loader.dataset
         self.collate = loader.collate_fn
-        self._batched = loader.batch_sampler is not None
+        self.are_collated = loader.batch_sampler is not None
 
     def __getitem__(self, request: BatchRequest) -> Loaded:
         return self.load(request.indices, request.seed), request.weight.samples, request.weight.total
@@ -50,7 +50,7 @@ class Batches(Dataset[Loaded]):
             return self.collate(self._fetch(indices))
 
     def _fetch(self, indices: Any) -> Any:
-        if not self._batched:
+        if not self.are_collated:
             return self.dataset[indices]
         if fetch_many := getattr(self.dataset, "__getitems__", None):
             return fetch_many(indices)

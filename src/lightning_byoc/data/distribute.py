@@ -1,45 +1,67 @@
 """Choose how the ranks share one of the user's loaders."""
 
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 from lightning.fabric.utilities.data import sized_len
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from lightning_byoc.compat.loops import with_sampler
+from lightning_byoc.compat.data import has_own_iterator, with_sampler
 from lightning_byoc.data.loaders import IndexedLoader, Loader
-from lightning_byoc.data.sampler import EpochSampler, RankSampler
+from lightning_byoc.data.sampler import DISTRIBUTED, EpochSampler, RankSampler
 from lightning_byoc.data.shard_plan import ShardPlan
-from lightning_byoc.data.sharding import is_sharded
+from lightning_byoc.data.sharding import host_folders, is_sharded, rank_with_other_samples
 from lightning_byoc.data.stream_loader import StreamLoader, is_stateful
-from lightning_byoc.runtime.distributed import DistContext
+from lightning_byoc.runtime.distributed import DistContext, Written
+from lightning_byoc.runtime.lessons import Lesson
 from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.sagemaker.job import Job
 from lightning_byoc.sagemaker.settings import Settings
 
+_NOT_REBUILT = (
+    "{} overrides __iter__, so ranks cannot share it unless it has a batch_size, no batch sampler of its "
+    "own, and a constructor that Lightning can call with another sampler."
+)
 
-def distribute(
-    loader: Any, split: str, job: Job, settings: Settings, ranks: DistContext, seed: int, may_split: bool
-) -> Loader:
-    """`split` is train, validation or test. Every rank must call this.
 
-    `may_split` is the Trainer's `use_distributed_sampler`.
-    """
+@dataclass(frozen=True)
+class Distribution:
+    """What the loaders of one Trainer are shared by."""
+
+    job: Job
+    settings: Settings
+    ranks: DistContext
+    seed: int
+    # The same, unless the script has given this rank a seed of its own.
+    rank_seed: int
+    # The Trainer's `use_distributed_sampler`.
+    may_split: bool
+    # Whether a DistributedSampler decides the order itself.
+    follows_ddp: bool
+
+
+def distribute(loader: Any, split: str, how: Distribution, is_whole: bool) -> Loader:
+    """`split` is train, validation or test. Every rank must call this."""
     training = split == "train"
+    job, settings, ranks, seed = how.job, how.settings, how.ranks, how.seed
+    # Nothing that stock Lightning runs on one device is refused there.
+    is_stock = ranks.written is Written.FOR_ONE_DEVICE and ranks.world == 1
 
     def stream(source: Any) -> Loader:
-        lengths = ranks.gather(sized_len(source))
-        steps = None if None in lengths else max(filter(None, lengths), default=0)
-        return StreamLoader(source, ranks, training, steps, seed)
+        made = StreamLoader(source, ranks, training, how.rank_seed, host_folders(job))
+        if is_whole:
+            made.run_whole()
+        return made
 
     is_iterable = not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset)
-    if is_iterable or _is_used_as_it_is(loader, may_split, ranks):
-        if training and ranks.world > 1:
-            kind = "is an iterable" if is_iterable else "has a loader or a sampler that is used as it is"
-            ranks.print(f"The training data {kind}, so it must give each rank its own samples.")
+    if is_iterable or _is_used_as_it_is(loader, how.may_split, ranks):
+        return stream(loader)
+    if is_stock and (getattr(loader.sampler, "num_replicas", 1) != 1 or not sized_len(loader)):
         return stream(loader)
 
     _check_classes(loader.dataset, split, ranks)
-    order = EpochSampler(loader, seed)
+    order = EpochSampler(loader, seed, how.follows_ddp)
     if order.own_split or not order.has_length:
         size = sized_len(loader.dataset) or 0
     else:
@@ -53,48 +75,67 @@ def distribute(
         )
     replicas = ranks_per_shard // ranks.model_parallel_size
     if order.own_split or not order.has_length:
-        _check_own_split(order, ranks.replica % replicas, replicas)
+        if not (is_stock or (is_whole and not order.own_split)):
+            _check_own_split(order, ranks.replica % replicas, replicas, ranks)
         return stream(loader)
-    if not _iterates_plainly(loader):
-        rebuilt = stream(_rebuilt(loader, RankSampler(order, ranks.replica % replicas, replicas)))
-        rebuilt.order = order
-        return rebuilt
+    # A validation that runs whole may be shared later.
+    stays_whole = any(map(ranks.has_learnt, (Lesson.WHOLE_TRAINING, Lesson.WHOLE_VALIDATION)))
+    may_be_shared = not is_whole or (split == "validation" and not stays_whole)
+    if ranks.world > 1 and ranks.written is not Written.FOR_DDP and may_be_shared:
+        _check_samples(loader.dataset, split, job, ranks_per_shard, ranks)
+    if has_own_iterator(loader):
+        sampler = (
+            RankSampler(order, 0, 1) if is_whole else RankSampler(order, ranks.replica % replicas, replicas)
+        )
+        if (rebuilt := _rebuilt(loader, sampler)) is None:
+            if not (is_stock or is_whole):
+                lesson = Lesson.WHOLE_TRAINING if ranks.acts_as_one_device else None
+                ranks.peers.lessons.learn(lesson, _NOT_REBUILT.format(type(loader).__name__))
+            return stream(loader)
+        made = stream(rebuilt)
+        made.order = order
+        return made
+    # Batches that the dataset has made itself cannot be joined into a global one.
+    if is_whole and training and loader.batch_sampler is None:
+        replicas = 1
+    # Stock DDP drops a last batch only after it has made the ranks even.
+    is_ddps = how.follows_ddp and ranks.written is Written.FOR_DDP
+    repeats = ranks.has_learnt(Lesson.EQUAL_BATCHES) or (is_ddps and order.drop_last)
 
     def shard_sizes(size: int) -> tuple[int, ...]:
         # Every rank drops the same tail that one process would, so metrics do not depend on the cluster.
-        size -= size % order.batch_size if order.drop_last and not training else 0
+        size -= size % order.batch_size if order.drop_last and not (training or repeats) else 0
         return _shard_sizes(ranks.gather(size), ranks_per_shard, split, ranks)
 
     plan = ShardPlan(
         shard_sizes(size),
         replicas,
         order.batch_size,
-        drop_last=order.drop_last and training,
+        drop_last=order.drop_last and (training or repeats),
         # Batch normalisation cannot train on one sample.
         smallest_batch=order.batch_size if order.drop_last else min(order.batch_size, 2 if training else 1),
+        deals=is_ddps,
+        repeats=repeats and not is_whole,
     )
     if training:
         _check_training(plan, ranks)
-    return IndexedLoader(loader, order, plan, shard_sizes, ranks, training, seed)
-
-
-def _iterates_plainly(loader: DataLoader[Any]) -> bool:
-    """torchdata's loader only adds a position to torch's, and the job keeps that itself."""
-    return type(loader).__iter__.__module__.partition(".")[0] in ("torch", "torchdata")
+    indexed = IndexedLoader(loader, order, plan, shard_sizes, ranks, training, how.rank_seed)
+    indexed.is_whole = is_whole
+    return indexed
 
 
 def _is_used_as_it_is(loader: DataLoader[Any], may_split: bool, ranks: DistContext) -> bool:
     samplers = [loader.sampler, loader.batch_sampler]
-    if type(loader.sampler) is DistributedSampler and _iterates_plainly(loader):
+    if type(loader.sampler) in DISTRIBUTED and not has_own_iterator(loader):
         return False
     if not may_split and ranks.world > 1:
         return True
     knows_ranks = any(hasattr(sampler, "num_replicas") for sampler in samplers)
-    is_unusual = knows_ranks or (ranks.world == 1 and not _iterates_plainly(loader))
+    is_unusual = knows_ranks or (ranks.world == 1 and has_own_iterator(loader))
     return is_unusual and (is_stateful(loader) or not may_split)
 
 
-def _check_own_split(order: EpochSampler, rank: int, replicas: int) -> None:
+def _check_own_split(order: EpochSampler, rank: int, replicas: int, ranks: DistContext) -> None:
     """Each rank will read whatever its sampler gives."""
     if order.own_split:
         if order.own_split not in ((rank, replicas), (None, replicas)):
@@ -103,18 +144,29 @@ def _check_own_split(order: EpochSampler, rank: int, replicas: int) -> None:
                 f"up for rank {rank} of the {replicas} that share this data. Leave that to the container."
             )
     elif replicas > 1:
-        raise JobError(f"the sampler {order.name} has no __len__, so ranks cannot share it.")
+        lesson = Lesson.WHOLE_TRAINING if ranks.acts_as_one_device else None
+        ranks.peers.lessons.learn(
+            lesson, f"the sampler {order.name} has no __len__, so ranks cannot share it."
+        )
 
 
-def _rebuilt(loader: DataLoader[Any], sampler: RankSampler) -> DataLoader[Any]:
+def _rebuilt(loader: DataLoader[Any], sampler: RankSampler) -> DataLoader[Any] | None:
     """A loader with an `__iter__` of its own must do its own loading."""
-    refusal = f"{type(loader).__name__} overrides __iter__, so ranks cannot share it"
-    if sampler.order.of_batches:
-        raise JobError(f"{refusal} unless it has a batch_size and no batch sampler of its own.")
-    try:
-        return with_sampler(loader, sampler)
-    except Exception as error:
-        raise JobError(f"{refusal} unless Lightning can build it again with another sampler.") from error
+    with suppress(Exception):
+        return None if sampler.order.of_batches else with_sampler(loader, sampler)
+    return None
+
+
+def _check_samples(dataset: Any, split: str, job: Job, ranks_per_shard: int, ranks: DistContext) -> None:
+    if len(set(ranks.gather(sized_len(dataset)))) > 1 and ranks_per_shard == ranks.world:
+        return  # the sizes get an error of their own
+    if (rank := rank_with_other_samples(dataset, job, ranks_per_shard, ranks)) is not None:
+        lesson = Lesson.WHOLE_TRAINING if split == "train" else Lesson.WHOLE_VALIDATION
+        ranks.peers.lessons.learn(
+            lesson if ranks.acts_as_one_device else None,
+            f"{ranks.host_of(rank)} (rank {rank}) has other {split} samples than the ranks that it shares "
+            "them with, or has them in another order. Seed whatever makes, splits or shuffles the dataset.",
+        )
 
 
 def _check_classes(dataset: Any, split: str, ranks: DistContext) -> None:

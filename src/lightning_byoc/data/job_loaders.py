@@ -1,20 +1,26 @@
 """All the loaders of one Trainer: where training has got to, and what the current batch weighs."""
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from itertools import chain, repeat
 from typing import Any
 
 from lightning import Trainer
+from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
 from lightning_byoc.compat import loops
+from lightning_byoc.compat.data import prepare_workers, stop_workers, with_ddps_sampler
 from lightning_byoc.compat.trainer import distributes_samplers
 from lightning_byoc.data.batches import BatchWeight
-from lightning_byoc.data.distribute import distribute
+from lightning_byoc.data.distribute import Distribution, distribute
 from lightning_byoc.data.loaders import IndexedLoader, Loader
+from lightning_byoc.data.sharding import sharded_kinds
+from lightning_byoc.data.stream_loader import StreamLoader
 from lightning_byoc.data.view import users_own
-from lightning_byoc.runtime.distributed import DistContext
+from lightning_byoc.runtime.distributed import DistContext, Written
 from lightning_byoc.runtime.extension import extensions_of
+from lightning_byoc.runtime.lessons import Lesson
 from lightning_byoc.runtime.moved_folder import with_moved_folder
 from lightning_byoc.runtime.protocols import StateDict
 from lightning_byoc.runtime.seeds import derive_seed, seeded
@@ -30,8 +36,13 @@ class JobLoaders:
         self._job = job
         self._settings = settings
         self.may_split = distributes_samplers(trainer)
+        self.has_shards = True in sharded_kinds(job, settings) and ranks.world > ranks.per_host
         # The order of the samples and all other random numbers derive from this. A script may set its own.
         self.seed = settings.seed
+        # What a script for DDP has added to this rank's seed.
+        self.seed_offset = 0
+        self.follows_ddp = bool(job.command)
+        self.trains_whole = ranks.acts_as_one_device and ranks.has_learnt(Lesson.WHOLE_TRAINING)
         folders = {name: channel.folder for name, channel in job.channels.items()} | {"": job.source_dir}
         self._folders = {name: str(folder.resolve()) for name, folder in folders.items()}
         self._in_use: list[Loader] = []
@@ -50,41 +61,77 @@ class JobLoaders:
         """Whether the step takes `dataloader_iter`, and fetches its batches itself."""
         return any(loader.counts_on_yield for loader in self._in_use)
 
+    @property
+    def rank_seed(self) -> int:
+        return self.seed + self.seed_offset
+
+    @property
+    def drawing_rank(self) -> int:
+        """Ranks that train on the same batch must draw the same dropout masks."""
+        return 0 if self.trains_whole else self._ranks.replica
+
     def making_train_loader(self) -> AbstractContextManager[None]:
         """A `train_dataloader` that draws random numbers must draw the same on every rank and restart."""
-        return seeded(derive_seed(self.seed, "loader", loops.loader_epoch(self._trainer)))
+        return seeded(derive_seed(self.rank_seed, "loader", loops.loader_epoch(self._trainer)))
 
-    def distribute(self, original: Any, needs_real_filler: bool) -> Loader:
+    def distribute(self, original: Any) -> Loader:
         """Wrap one of the user's loaders. Every rank must call this."""
-        trainer = self._trainer
+        trainer, ranks = self._trainer, self._ranks
         split = "train" if trainer.training else "test" if trainer.testing else "validation"
-        own = users_own(original)
-        loader = distribute(own, split, self._job, self._settings, self._ranks, self.seed, self.may_split)
+        given = users_own(original)
+        prepare_workers(given, trainer, f"{split.removesuffix('idation')}_dataloader")
+        how = Distribution(
+            self._job, self._settings, ranks, self.seed, self.rank_seed, self.may_split, self.follows_ddp
+        )
+        is_whole = self.trains_whole if trainer.training else ranks.acts_as_one_device
+        loader = distribute(self._as_under_ddp(given), split, how, is_whole)
+        loader.given = given
+        if isinstance(loader, StreamLoader):
+            loader.compare_early(trainer.current_epoch)
         step = getattr(trainer.lightning_module, "training_step" if trainer.training else f"{split}_step")
         loader.counts_on_yield = is_param_in_hook_signature(step, "dataloader_iter", explicit=True)
         if trainer.training:
-            loader.needs_real_filler = needs_real_filler or loader.counts_on_yield
             # Skipping takes a collective, so one rank's own collate_fn must not decide it.
             loader.may_skip = any(self._ranks.gather(loader.may_skip))
             for extension in extensions_of(self._job):
                 extension.adapt_loader(loader, loops.loader_epoch(trainer))
         return loader
 
+    def _as_under_ddp(self, loader: Any) -> Any:
+        is_map = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
+        if not (is_map and self._ranks.written is Written.FOR_DDP and self.follows_ddp and self.may_split):
+            return loader
+        # Another batch sampler is shared as it is, so that an evaluation repeats no sample.
+        takes_sampler = self._trainer.training or type(loader.batch_sampler) is BatchSampler
+        if takes_sampler and not isinstance(loader.sampler, DistributedSampler):
+            with suppress(Exception):  # the job can share some loaders that Lightning cannot build again
+                return with_ddps_sampler(loader, self._trainer, self._ranks.replica, self._ranks.replicas)
+        return loader
+
+    def end_call(self) -> None:
+        """Where one device is shown, the Trainer and a CombinedLoader hold the user's own loaders again."""
+        for combined in loops.combined_loaders(self._trainer):
+            for loader in combined.flattened:
+                stop_workers(loader.source if isinstance(loader, Loader) else None)
+            if self._ranks.written is Written.FOR_ONE_DEVICE:
+                combined.flattened = [*map(users_own, combined.flattened)]
+
     def begin_epoch(self) -> None:
-        trainer = self._trainer
+        trainer, ranks = self._trainer, self._ranks
         loaders = self.train
-        if len(loaders) > 1 and (self._ranks.cluster.data_hosts or not all(it.shard_sizes for it in loaders)):
-            raise JobError(
-                "several training loaders must each be a DataLoader over a map-style dataset, and cannot be "
-                "used with data-group. Join the datasets into one."
-            )
+        is_combined = len(loaders) > 1 and ranks.replicas > 1 and not self.trains_whole
+        if len(loaders) > 1 and ranks.cluster.data_hosts:
+            raise JobError("several training loaders cannot be used with data-group. Join their datasets.")
+        if is_combined and ranks.acts_as_one_device and not all(it.shard_sizes for it in loaders):
+            cause = "one of several training loaders is a stream, whose batches cannot be made even."
+            ranks.peers.lessons.learn(Lesson.WHOLE_TRAINING, cause)
         resized = False
         for loader in loaders:
             if loader.order and loader.epoch is None:
                 loader.order.skip_epochs(range(loops.loader_epoch(trainer), trainer.current_epoch + 1))
             if isinstance(loader, IndexedLoader):
                 steps = len(loader)
-                loader.pads = len(loaders) > 1
+                loader.is_combined = is_combined and not loader.plan.repeats
                 loader.plan_epoch(trainer.current_epoch)
                 resized |= steps != len(loader)
             loader.begin(trainer.current_epoch)
@@ -129,7 +176,12 @@ class JobLoaders:
             {"position": it.position, "cycle": it.cycle, "stride": it.stride, "shard_sizes": it.shard_sizes}
             for it in self.train
         ]
-        return first | {"other_loaders": others, "at_last_batch": loops.at_last_batch(self._trainer)}
+        at_last_batch = loops.at_last_batch(self._trainer)
+        return first | {
+            "other_loaders": others,
+            "at_last_batch": at_last_batch,
+            "follows_ddp": self.follows_ddp,
+        }
 
     def bookmarks(self) -> list[Any]:
         return [(loader.bookmark(), self._folders) if loader.bookmark() else None for loader in self.train]
@@ -151,8 +203,9 @@ class JobLoaders:
                 f"so epoch {self._trainer.current_epoch + 1} starts again."
             )
         if then != now or [place["stride"] for place in places] != [loader.stride for loader in loaders]:
-            done = max((it.cycle + 1) * len(it) - it.steps_left() for it in loaders)
-            loops.recount_batches(self._trainer, max(map(len, loaders)) if saved["at_last_batch"] else done)
+            lengths = [sized_len(it) or it.steps_done() for it in loaders]
+            done = max(lengths) if saved["at_last_batch"] else max(it.steps_done() for it in loaders)
+            loops.recount_batches(self._trainer, done)
         return goes_on
 
     def _with_this_jobs_folders(self, bookmark: Any, earlier_folders: dict[str, str]) -> Any:

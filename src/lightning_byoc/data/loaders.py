@@ -1,14 +1,17 @@
 """What the Trainer iterates over in place of a user's loader: this rank's part of each step."""
 
-import time
+import math
 from collections import deque
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from inspect import isbuiltin
+from operator import itemgetter
+from time import monotonic
 from typing import Any
 
 import numpy as np
+from lightning.fabric.utilities.data import sized_len
 from torch.utils.data import DataLoader, default_collate
 
 from lightning_byoc.data.batches import Batches, BatchRequest, BatchRequests, BatchWeight, Loaded, loader_like
@@ -20,6 +23,23 @@ from lightning_byoc.runtime.protocols import JobLoader
 from lightning_byoc.runtime.seeds import derive_seed, drop_spare_normal
 from lightning_byoc.runtime.stopwatch import Part
 
+# Places in the epoch's order, the indices that stand there, and what their batch weighs.
+_Part = tuple[range, Any, BatchWeight]
+_Parts = Callable[[Any, int], Iterator[_Part]]
+
+
+class _Uncopied(Iterator[Any]):
+    """Like a DataLoader's iterator, it is left out of a copy of the Trainer."""
+
+    def __init__(self, batches: Iterator[Any]) -> None:
+        self._batches = batches
+
+    def __next__(self) -> Any:
+        return next(self._batches)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return iter, ((),)
+
 
 class Loader(JobLoader):
     """It knows how far the epoch has got, and what each batch weighs."""
@@ -29,7 +49,8 @@ class Loader(JobLoader):
     ranks: DistContext
 
     def __init__(self, original: Any, ranks: DistContext, training: bool) -> None:
-        self.original = original
+        # What is read, and the user's own loader, from which that may have been built.
+        self.original = self.given = original
         self.ranks = ranks
         self.training = training
         self.epoch: int | None = None if training else 0
@@ -41,22 +62,30 @@ class Loader(JobLoader):
         self.weight = BatchWeight(1, 1)
         self.scored = (0, 0)
         self.waited_seconds = 0.0
-        # Whether a rank with no samples still runs the model, and so needs a batch that is not stale.
-        self.needs_real_filler = False
+        # Whether every rank takes all of the data, and not its own part.
+        self.is_whole = False
         # Whether the model takes its batches itself, through `dataloader_iter`.
         self.counts_on_yield = False
         # Whether a batch can be None, which tells Lightning to skip the step.
         self.may_skip = True
-        self._fetched: deque[BatchWeight] = deque()
+        # Each batch that is not used yet, with the position and the pass that follow it.
+        self._fetched: deque[tuple[BatchWeight, int, int]] = deque()
+        # Where the next iterator starts. Lightning repeats a short loader beside a longer one.
+        self._fetch_position = self._fetch_cycle = 0
+        self._must_end_once = False
+        # The DataLoader whose workers load the batches, if that is not the user's own.
+        self.source: Any = original
 
     def begin(self, epoch: int, position: int = 0, cycle: int = 0) -> None:
         self.epoch = epoch
-        self.position = position
-        self.cycle = cycle
+        self.position = self._fetch_position = position
+        self.cycle = self._fetch_cycle = cycle
+        # A resumed epoch ends only once Lightning has seen each loader end.
+        self._must_end_once = cycle > 0
         self._fetched.clear()
 
-    def steps_left(self) -> int:
-        return len(self) - self.position
+    def steps_done(self) -> int:
+        return self.position // self.stride
 
     def bookmark(self) -> Any:
         """What this rank needs, besides the position, to go on without reading the epoch again."""
@@ -69,40 +98,50 @@ class Loader(JobLoader):
         """Count the oldest fetched batch as used. Return False if there is none."""
         if not self._fetched:
             return False
-        self.position += self.stride
-        self.weight = self._fetched.popleft()
+        self.weight, self.position, self.cycle = self._fetched.popleft()
         drop_spare_normal()
         return True
 
     def __len__(self) -> int:
         raise NotImplementedError
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the Trainer holds the user's own loader."""
+        return itemgetter(0), ([self.given],)
+
     def __iter__(self) -> Iterator[Any]:
+        return _Uncopied(self._batches())
+
+    def _batches(self) -> Iterator[Any]:
         # Lightning makes an iterator before it knows the epoch; that one must load nothing.
         if self.epoch is None:
             return
         if not self.training:
             self.begin(0)
             self.scored = (0, 0)
-        elif self.position and self.shard_sizes and not self.steps_left():
-            self.begin(self.epoch, 0, self.cycle + 1)  # Lightning repeats a short loader beside a longer one
+        elif self._must_end_once:
+            self._must_end_once = False
+            return
+        position, cycle = self._fetch_position, self._fetch_cycle
         # A stream agrees with the other ranks as it loads, and that wait is counted already.
         stopwatch = self.ranks.stopwatch
-        asked_at = time.monotonic()
+        asked_at = monotonic()
         for_ranks = stopwatch.total(Part.OTHER_RANKS)
-        for batch, weight in self._steps(self.epoch, self.position):
-            self._fetched.append(weight)
+        for batch, weight in self._steps(self.epoch, position, cycle):
+            position += self.stride
+            self._fetched.append((weight, position, cycle))
             if self.counts_on_yield:
                 self.consume()
-            if weight.samples and not self.training:
+            if weight.samples and not (self.training or (self.is_whole and self.ranks.rank)):
                 self.scored = (self.scored[0] + weight.samples, self.scored[1] + bit_sum(batch))
-            self.waited_seconds += (waited := time.monotonic() - asked_at)
+            self.waited_seconds += (waited := monotonic() - asked_at)
             stopwatch.waited(Part.DATA, waited - (stopwatch.total(Part.OTHER_RANKS) - for_ranks))
             yield batch
-            asked_at = time.monotonic()
+            asked_at = monotonic()
             for_ranks = stopwatch.total(Part.OTHER_RANKS)
+        self._fetch_position, self._fetch_cycle = 0, cycle + 1
 
-    def _steps(self, epoch: int, position: int) -> Iterator[tuple[Any, BatchWeight]]:
+    def _steps(self, epoch: int, position: int, cycle: int) -> Iterator[tuple[Any, BatchWeight]]:
         raise NotImplementedError
 
     def __getattr__(self, name: str) -> Any:
@@ -136,13 +175,13 @@ class IndexedLoader(Loader):
         self.stride = plan.stride
         self.shard_sizes = list(plan.shard_sizes)
         self.may_skip = original.collate_fn is not default_collate and not isbuiltin(original.collate_fn)
-        # Beside other training loaders, a rank that gets none of a last batch repeats a sample instead.
-        self.pads = False
+        # Beside other loaders, whose loss it shares, it must weigh the same on every rank.
+        self.is_combined = self.has_repeated = False
         self.batches = Batches(original)
         self._requests = BatchRequests()
         # With neither workers nor pinning, a DataLoader would only add overhead.
         plain = not original.num_workers and not original.pin_memory
-        workers = None if plain else loader_like(original, self.batches, self._requests)
+        self.source = workers = None if plain else loader_like(original, self.batches, self._requests)
         # Turns an epoch's requests into its batches. An extension may load them somewhere else.
         self.load: Callable[[BatchRequests], Iterator[Loaded]] = lambda requests: (
             map(self.batches.__getitem__, requests) if workers is None else iter(workers)
@@ -150,32 +189,46 @@ class IndexedLoader(Loader):
 
     def plan_epoch(self, epoch: int) -> None:
         """A curriculum, or a sampler that packs by tokens, changes the length. Every rank must call this."""
+        if len(self.plan.shard_sizes) == 1:
+            self.order.agree(epoch, self.ranks)
         self.plan = replace(self.plan, shard_sizes=self._measure_shards(len(self.order.for_epoch(epoch))))
         self.shard_sizes = list(self.plan.shard_sizes)
+        self.ranks.were_uneven |= self.plan.is_uneven
 
     def __len__(self) -> int:
         """The same on every rank, though in validation a rank with less data ends sooner."""
-        return self.plan.steps_from(0)
+        steps = self.plan.steps_from(0)
+        if self.is_whole and steps and not self.training:
+            return (steps - 1) * self.plan.ranks_per_shard + len(self._spans((steps - 1) * self.stride))
+        return steps
 
-    def steps_left(self) -> int:
-        return self.plan.steps_from(self.position)
+    def steps_done(self) -> int:
+        return (self.cycle + 1) * len(self) - self.plan.steps_from(self.position)
 
-    def read_own_part(self) -> Iterator[Any]:
-        """This rank's batches of the current epoch, for user code that reads the loader itself."""
+    def read_aside(self) -> Iterator[Any]:
+        """The batches of the current epoch, for user code that reads the loader itself."""
         requests = BatchRequests()
-        requests.issue = partial(self._issue, self.epoch or 0, 0, 0)
+        parts = self._global_batch if self.ranks.acts_as_one_device else self._own_part
+        requests.issue = partial(self._issue, parts, self.epoch or 0, 0, 0)
         return (batch for batch, samples, _ in loader_like(self.original, self.batches, requests) if samples)
 
-    def _steps(self, epoch: int, position: int) -> Iterator[tuple[Any, BatchWeight]]:
+    def _steps(self, epoch: int, position: int, cycle: int) -> Iterator[tuple[Any, BatchWeight]]:
+        ranks = self.ranks
         self.batches.collate = self.original.collate_fn  # a hook may have replaced it
-        self._requests.issue = partial(self._issue, epoch, self.cycle, position)
-        filler = self._borrowed_filler() if self.ranks.lockstep and 0 in self.shard_sizes else None
+        parts = self._equal_part if self.is_combined else self._own_part
+        if self.is_whole:
+            parts = self._global_batch if self.training else self._every_part
+        self._requests.issue = partial(self._issue, parts, epoch, cycle, position)
+        filler = self._borrowed_filler() if ranks.lockstep and 0 in self.shard_sizes else None
         # Where all ranks of a replica run a step to its end, the metrics of only one of them count.
-        if self.ranks.repeats_steps:
-            counts = self.ranks.model_parallel_rank == 0
+        if ranks.repeats_steps:
+            counts = ranks.model_parallel_rank == 0
         else:
-            counts = self.training or self.ranks.model_parallel_rank == self.ranks.model_parallel_size - 1
+            counts = self.training or ranks.model_parallel_rank == ranks.model_parallel_size - 1
         for batch, samples, total in self.load(self._requests):
+            # Only now, because an earlier step of this pass may have shown a collective.
+            if not (samples or self.training or ranks.lockstep):
+                return
             filler = filler if batch is None else batch
             weight = BatchWeight(samples, total) if counts else BatchWeight(0, total, samples / (total or 1))
             yield batch if samples else filler, weight
@@ -183,36 +236,74 @@ class IndexedLoader(Loader):
     def _borrowed_filler(self) -> Any:
         """For the ranks of a host that has no samples, and must run the model all the same."""
         lender = self.shard_sizes.index(max(self.shard_sizes)) * self.plan.ranks_per_shard
-        first = next(self._issue(0, 0, 0), None) if self.ranks.rank == lender else None
+        first = next(self._issue(self._own_part, 0, 0, 0), None) if self.ranks.rank == lender else None
         return self.ranks.broadcast(first and self.batches[first][0], lender)
 
-    def _issue(self, epoch: int, cycle: int, first: int) -> Iterator[BatchRequest]:
+    def _issue(self, parts: _Parts, epoch: int, cycle: int, first: int) -> Iterator[BatchRequest]:
         order = self.order.for_epoch(epoch, cycle)
-        plan = self.plan
-        shard = self.ranks.replica // plan.ranks_per_shard
-        for position in range(first, first + plan.steps_from(first) * self.stride, self.stride):
-            span = plan.span(self.ranks.replica, position)
-            weight = self._weight(order, span, position)
-            if not (span or self.training or self.ranks.lockstep):
-                return
-            if not span and (self.pads or not self.training):
-                span = range(min(plan.smallest_batch, len(order)))
-            elif not span and (self.needs_real_filler or position == first):
-                span = range(min(plan.batch_size, len(order)))
-            indices = order[span.start : span.stop]
-            indices = indices.tolist() if isinstance(indices, np.ndarray) else list(indices)
-            place = cycle * len(order) + span.start
-            seed = derive_seed(self._seed, "batch", self.training, epoch, shard, place)
-            if span and self.order.of_batches:
-                indices = indices[0]
-            yield BatchRequest(indices if span else None, seed, weight)
+        shard = self.ranks.replica // self.plan.ranks_per_shard
+        for position in range(first, first + self.plan.steps_from(first) * self.stride, self.stride):
+            for places, indices, weight in parts(order, position):
+                place = cycle * len(order) + (places[0] if places else 0)
+                seed = derive_seed(self._seed, "batch", self.training, epoch, shard, place)
+                yield BatchRequest(indices if places else None, seed, weight)
 
-    def _weight(self, order: Any, span: range, position: int) -> BatchWeight:
-        if self.pads:
-            sizes = [len(self.plan.span(replica, position)) or 1 for replica in range(self.ranks.replicas)]
-            return BatchWeight(sizes[self.ranks.replica], sum(sizes))
-        if self.order.of_batches and len(self.plan.shard_sizes) == 1:
-            batches = order[position : position + self.stride]
-            sizes = [len(batch) if isinstance(batch, Sized) else 1 for batch in batches]
-            return BatchWeight(sizes[span.start - position] if span else 0, sum(sizes))
-        return BatchWeight(len(span), self.plan.samples_at(position))
+    # The ways to take a step's samples
+
+    def _own_part(self, order: Any, position: int) -> Iterator[_Part]:
+        plan = self.plan
+        span = plan.span(self.ranks.replica, position)
+        weight = BatchWeight(len(span), plan.samples_at(position))
+        if self.order.of_batches and len(plan.shard_sizes) == 1 and not plan.repeats:
+            sizes = [*map(_size_of, order[position : position + self.stride])]
+            weight = BatchWeight(sizes[span[0] - position] if span else 0, sum(sizes))
+        # A rank with no samples may have to run the step all the same.
+        span = span or range(min(plan.batch_size if self.training else plan.smallest_batch, len(order)))
+        yield span, self._indices(order, span), weight
+
+    def _global_batch(self, order: Any, position: int) -> Iterator[_Part]:
+        if self.order.of_batches and not self.batches.are_collated:
+            yield from self._every_part(order, position)
+            return
+        span = range(position, position + self.plan.samples_at(position))
+        indices = self._indices(order, span)
+        yield span, indices, BatchWeight(len(indices), len(indices))
+
+    def _every_part(self, order: Any, position: int) -> Iterator[_Part]:
+        for span in self._spans(position):
+            indices = self._indices(order, span)
+            yield span, indices, BatchWeight(_size_of(indices), _size_of(indices))
+
+    def _equal_part(self, order: Any, position: int) -> Iterator[_Part]:
+        """A short batch is dealt out as many times as it takes to come out even, so no sample weighs more."""
+        plan, replica = self.plan, self.ranks.replica
+        if len(plan.shard_sizes) > 1 or (self.order.of_batches and not self.batches.are_collated):
+            span = plan.span(replica, position) or range(min(plan.smallest_batch, len(order)))
+            indices = self._indices(order, span)
+        else:
+            ((span, everyones, _),) = self._global_batch(order, position)
+            size = len(everyones) // math.gcd(len(everyones), plan.ranks_per_shard)
+            size *= 2 if size == 1 < min(len(everyones), plan.batch_size) else 1  # for batch normalisation
+            self.has_repeated |= size * plan.ranks_per_shard > len(everyones)
+            indices = [everyones[(replica * size + it) % len(everyones)] for it in range(size)]
+            span = range(position + replica * size, position + replica * size + size)
+        yield span, indices, BatchWeight(_size_of(indices), _size_of(indices) * self.ranks.replicas)
+
+    def _spans(self, position: int) -> list[range]:
+        return [span for rank in range(self.plan.ranks_per_shard) if (span := self.plan.span(rank, position))]
+
+    def _indices(self, order: Any, span: range) -> Any:
+        """A place past the end stands for a repeat of the start."""
+        if span and span[-1] >= len(order):
+            entries = [order[place % len(order)] for place in span]
+            entries = [it.item() if isinstance(it, np.generic) else it for it in entries]
+        else:
+            entries = order[span.start : span.stop : span.step]
+            entries = entries.tolist() if isinstance(entries, np.ndarray) else list(entries)
+        if not (entries and self.order.of_batches):
+            return entries
+        return entries[0] if len(entries) == 1 else [index for batch in entries for index in batch]
+
+
+def _size_of(indices: Any) -> int:
+    return sized_len(indices) or 1

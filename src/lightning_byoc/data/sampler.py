@@ -1,20 +1,28 @@
 """An epoch's order, which depends on the seed and the epoch alone and is the same on every rank."""
 
+import copy
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from lightning.fabric.utilities.data import sized_len
+from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 
+from lightning_byoc.runtime.checksums import checksum
+from lightning_byoc.runtime.distributed import DistContext
 from lightning_byoc.runtime.seeds import derive_seed, seeded
+
+_COMPARED_ENTRIES = 100
+DISTRIBUTED = (DistributedSampler, DistributedSamplerWrapper)
 
 
 class EpochSampler:
     """Stands in for a DataLoader's sampler."""
 
-    def __init__(self, loader: DataLoader[Any], seed: int) -> None:
+    def __init__(self, loader: DataLoader[Any], seed: int, follows_ddp: bool = False) -> None:
+        """With `follows_ddp`, a DistributedSampler gives its own order, and not one of the job's."""
         batches: Any = loader.batch_sampler
         plain = type(batches) is BatchSampler
         self._seed = seed
@@ -27,7 +35,8 @@ class EpochSampler:
         self.drop_last: bool = plain and batches.drop_last
         self.name = type(self._sampler).__name__
         # A DistributedSampler only means "split this among the ranks", which happens anyway.
-        self._is_distributed = type(self._sampler) is DistributedSampler
+        self._is_distributed = type(self._sampler) in DISTRIBUTED
+        self._follows_ddp = follows_ddp and self._is_distributed
         self._counted: Any = sampler.dataset if self._is_distributed else sampler
         self.has_length = sized_len(self._counted) is not None
 
@@ -53,15 +62,22 @@ class EpochSampler:
         sampler = self._sampler
         kind = type(self._sampler)
         seed = derive_seed(self._seed, "order", epoch, *([cycle] if cycle else []))
-        if kind is SequentialSampler or (self._is_distributed and not sampler.shuffle):
+        is_replaced = kind is DistributedSampler and not self._follows_ddp
+        if kind is SequentialSampler or (is_replaced and not sampler.shuffle):
             return range(self.size)
         permutes = kind is RandomSampler and not sampler.replacement and self.size == len(sampler.data_source)
-        if permutes or self._is_distributed:
+        if permutes or is_replaced:
             # NumPy promises never to change this generator's stream, so an upgrade keeps the order.
             return np.random.RandomState(seed).permutation(self.size)
         if self._latest[0] != (epoch, cycle):
             self._latest = (epoch, cycle), self._draw(epoch, seed)
         return self._latest[1]
+
+    def agree(self, epoch: int, ranks: DistContext) -> None:
+        """A sampler may draw from a generator that nobody seeds. Every rank must call this."""
+        order = self.for_epoch(epoch)
+        if ranks.world > 1 and isinstance(order, list) and len(set(ranks.gather(_order_checksum(order)))) > 1:
+            self._latest = (epoch, 0), ranks.broadcast(order, 0)
 
     def skip_epochs(self, epochs: range) -> None:
         """Bring a user's sampler up to date on resume. It may count epochs, or keep its own generator."""
@@ -70,14 +86,20 @@ class EpochSampler:
                 self.for_epoch(epoch)
 
     def _draw(self, epoch: int, seed: int) -> list[Any]:
-        for part in _with_inner(self._sampler):
+        sampler = self._sampler
+        if self._is_distributed:
+            # All ranks' samples, in the order in which it deals them.
+            size = self.size - self.size % sampler.num_replicas * sampler.drop_last
+            sampler = copy.copy(sampler)
+            vars(sampler).update(rank=0, num_replicas=1, num_samples=size, total_size=size)
+        for part in _with_inner(sampler):
             if set_epoch := getattr(part, "set_epoch", None):
                 set_epoch(epoch)
             if isinstance(generator := getattr(part, "generator", None), torch.Generator):
                 generator.manual_seed(seed)
         with seeded(seed):
             # A sampler may yield the same list again and again, refilled.
-            return [entry.copy() if isinstance(entry, list) else entry for entry in self._sampler]
+            return [entry.copy() if isinstance(entry, list) else entry for entry in sampler]
 
 
 class RankSampler:
@@ -98,6 +120,10 @@ class RankSampler:
     def __iter__(self) -> Iterator[Any]:
         indices = self.order.for_epoch(self._epoch)[self.rank :: self.num_replicas]
         yield from indices.tolist() if isinstance(indices, np.ndarray) else indices
+
+
+def _order_checksum(order: list[Any]) -> int:
+    return checksum([len(order), order[:_COMPARED_ENTRIES], order[-_COMPARED_ENTRIES:]])
 
 
 def _with_inner(sampler: Any) -> tuple[Any, Any]:

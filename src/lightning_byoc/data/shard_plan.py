@@ -15,14 +15,22 @@ class ShardPlan:
     drop_last: bool = False
     # A short step goes to fewer ranks rather than give one of them less than this.
     smallest_batch: int = 1
+    # Whether the ranks take a step's samples in turns, as DDP's sampler deals them, and not in runs.
+    deals: bool = False
+    # Whether an epoch repeats its first samples until all ranks have the same number, as that sampler does.
+    repeats: bool = False
 
     @property
     def stride(self) -> int:
         """How far one step moves through each shard."""
         return self.batch_size * self.ranks_per_shard
 
+    @property
+    def is_uneven(self) -> bool:
+        return len(set(self.shard_sizes)) > 1 or bool(self.shard_sizes[0] % self.stride)
+
     def steps_from(self, position: int) -> int:
-        left = max(0, max(self.shard_sizes) - position)
+        left = max(0, self._padded(max(self.shard_sizes)) - position)
         return left // self.stride if self.drop_last else -(-left // self.stride)
 
     def samples_at(self, position: int) -> int:
@@ -33,6 +41,8 @@ class ShardPlan:
         """This rank's part of that step, as positions in its shard's order. It may be empty."""
         shard, rank_in_shard = divmod(rank, self.ranks_per_shard)
         taken = self._taken(self.shard_sizes[shard], position)
+        if (self.deals or self.repeats) and taken % self.ranks_per_shard == 0:
+            return range(position + rank_in_shard, position + taken, self.ranks_per_shard)
         needed = -(-taken // self.batch_size)
         ranks_used = max(1, needed, min(self.ranks_per_shard, taken // self.smallest_batch))
         if rank_in_shard >= ranks_used:
@@ -42,5 +52,8 @@ class ShardPlan:
         return range(start, start + each + (rank_in_shard < extra))
 
     def _taken(self, size: int, position: int) -> int:
-        taken = min(self.stride, max(0, size - position))
+        taken = min(self.stride, max(0, self._padded(size) - position))
         return 0 if self.drop_last and taken < self.stride else taken
+
+    def _padded(self, size: int) -> int:
+        return size + -size % self.ranks_per_shard if self.repeats else size

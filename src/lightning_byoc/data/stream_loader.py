@@ -1,20 +1,24 @@
-"""A loader over an iterable, which must split its data among the ranks itself."""
+"""A loader over an iterable. If every rank reads the same batches from it, the ranks take them in turns."""
 
 import copy
 import itertools
+import math
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from lightning.pytorch.utilities.data import extract_batch_size
-from torch.utils.data import DataLoader
+from lightning.fabric.utilities.data import sized_len
+from torch.utils.data import BatchSampler, DataLoader
 
+from lightning_byoc.compat.data import guess_batch_size
 from lightning_byoc.compat.pytorch import reset_litdata
 from lightning_byoc.data.batches import BatchWeight
 from lightning_byoc.data.loaders import Loader
+from lightning_byoc.runtime.checksums import content_checksum
 from lightning_byoc.runtime.distributed import DistContext
+from lightning_byoc.runtime.lessons import Lesson
 from lightning_byoc.runtime.seeds import derive_seed, seeded
 from lightning_byoc.sagemaker.failure import JobError
 
@@ -22,8 +26,8 @@ from lightning_byoc.sagemaker.failure import JobError
 class _Bookmark(NamedTuple):
     """A loader's own state after so many batches, and how many more to read and drop on resume.
 
-    Loaders disagree on what the state after an epoch's last batch means. The state one batch earlier
-    is never in doubt, and reading that batch again leaves the loader just as it was.
+    Loaders disagree on what the state after an epoch's last batch means. The state one step earlier
+    is never in doubt, and reading that step's batches again leaves the loader just as it was.
     """
 
     state: Any
@@ -43,22 +47,44 @@ class StreamLoader(Loader):
     """A rank whose stream ends first joins the remaining steps with no weight."""
 
     def __init__(
-        self, original: Any, ranks: DistContext, training: bool, steps: int | None, seed: int
+        self, original: Any, ranks: DistContext, training: bool, seed: int, folders: Collection[Path]
     ) -> None:
+        """`folders` may be named in a batch, and differ between hosts. Every rank must call this."""
         super().__init__(original, ranks, training)
-        self._length = steps
-        self._seed = seed
+        self._seed, self._folders = seed, folders
         self.restores_itself = is_stateful(original)
         # Only the collate function knows how many samples a batch holds: its first dimension may be time.
         self._is_counted = type(original) is DataLoader and original.batch_size is not None
-        self._source = copy.copy(original) if self._is_counted else original
+        self.source = copy.copy(original) if self._is_counted else original
+        # How many of the source's batches make one step, of which this rank takes one.
+        self._turns = 1
+        self._is_compared = ranks.world == 1 or not (training or ranks.acts_as_one_device)
         # For the last two steps, because Lightning may fetch one ahead.
         self._bookmarks: deque[tuple[int, _Bookmark]] = deque(maxlen=2)
         self._opened: _Pass | None = None
+        self._measure()
+
+    def run_whole(self) -> None:
+        """Every rank reads all of it. In training, it then gives batches of the global size if it can."""
+        self.is_whole = True
+        source = self.source
+        if self.training and isinstance(source, DataLoader) and source.batch_size:
+            self.stride = self.ranks.replicas
+            self.source = copy.copy(source)
+            batches = BatchSampler(source.sampler, source.batch_size * self.stride, source.drop_last)
+            vars(self.source)["batch_sampler"] = batches
+            self._measure()
+
+    def compare_early(self, epoch: int) -> None:
+        """Lightning asks for the length before any batch, and the length depends on the comparison."""
+        if self.training and self._length and not (self._is_compared or self.restores_itself):
+            opened = self._open(epoch, 0, None)
+            self._opened = opened if epoch == 0 else None
 
     def begin(self, epoch: int, position: int = 0, cycle: int = 0) -> None:
+        if epoch or position or self.epoch is not None:
+            self._opened = None
         super().begin(epoch, position, cycle)
-        self._opened = None
         self._bookmarks.clear()
 
     def bookmark(self) -> Any:
@@ -66,77 +92,120 @@ class StreamLoader(Loader):
 
     def open_at(self, bookmark: Any) -> None:
         # At once, because Lightning asks for no batch if the checkpoint is from the epoch's last.
-        if bookmark and self.epoch is not None:
-            self._opened = self._open(self.epoch, self.position, _Bookmark(*bookmark))
+        if self.epoch is not None and (bookmark or not self._is_compared):
+            self._opened = self._open(self.epoch, self.position, bookmark and _Bookmark(*bookmark))
+        if bookmark:
             self._bookmarks.append((self.position, _Bookmark(*bookmark)))
 
     def __len__(self) -> int:
         if self._length is None:
             raise TypeError("this iterable has no length")
-        return self._length
+        return self._length // self._turns if self._drops_last else math.ceil(self._length / self._turns)
+
+    @property
+    def _drops_last(self) -> bool:
+        return getattr(self.original, "drop_last", False) is True
+
+    def _measure(self) -> None:
+        length = sized_len(self.source)
+        if length and self.stride > 1:  # a DataLoader may count by its own batch size
+            length = sized_len(self.original) or 0
+            length = length // self.stride if self._drops_last else math.ceil(length / self.stride)
+        lengths = self.ranks.gather(length)
+        self._length = None if None in lengths else max(filter(None, lengths), default=0)
 
     def _open(self, epoch: int, position: int, bookmark: _Bookmark | None) -> _Pass:
         if set_epoch := getattr(getattr(self.original, "dataset", None), "set_epoch", None):
             set_epoch(epoch)
         if bookmark:
-            self.original.load_state_dict(copy.deepcopy(bookmark.state))
+            self.source.load_state_dict(copy.deepcopy(bookmark.state))
         elif self.training:
-            reset_litdata(self.original)
+            reset_litdata(self.source)
         taken = bookmark.batches if bookmark else 0
         batches = self._seeded_batches(epoch, taken)
+        if not self._is_compared:
+            first = list(itertools.islice(batches, 1))
+            self._compare(first)
+            batches = itertools.chain(first, batches)
         filler = None
-        for batch, _ in itertools.islice(batches, bookmark.replayed if bookmark else position):
+        for batch, _ in itertools.islice(
+            batches, bookmark.replayed if bookmark else position * self._turns // self.stride
+        ):
             filler = filler if batch is None else batch
             taken = taken + 1
         return batches, filler, taken, bookmark
 
-    def _steps(self, epoch: int, position: int) -> Iterator[tuple[Any, BatchWeight]]:
+    def _compare(self, first: list[tuple[Any, int]]) -> None:
+        """The first batch tells a stream that splits itself among the ranks from one that does not."""
+        ranks, self._is_compared = self.ranks, True
+        is_same = len(set(ranks.gather(content_checksum(first, self._folders)))) == 1
+        name = type(getattr(self.original, "dataset", self.original)).__name__
+        if self.is_whole and not is_same:
+            ranks.peers.lessons.learn(Lesson.KNOWS_RANKS, f"the ranks read different batches from {name}.")
+        if self.is_whole or not is_same:
+            return
+        if self._length and self.restores_itself:
+            lesson = Lesson.WHOLE_TRAINING if ranks.acts_as_one_device else None
+            ranks.peers.lessons.learn(
+                lesson, f"the stateful loader of {name} gives all ranks the same batches."
+            )
+        self._turns = self.stride = ranks.replicas
+        ranks.print(f"Every rank reads the same batches from {name}, so the ranks take them in turns.")
+
+    def _steps(self, epoch: int, position: int, cycle: int) -> Iterator[tuple[Any, BatchWeight]]:
         batches, filler, taken, latest = self._opened or self._open(epoch, position, None)
         self._opened = None
         keeps_state = self.training and self.restores_itself
-        for step in itertools.count(position + 1):
+        for step in itertools.count(position + self.stride, self.stride):
             before = self._state() if keeps_state and taken else None
-            batch, samples = next(batches, (filler, 0))
-            if keeps_state and samples:
-                latest = _Bookmark(before, taken, 1) if taken else _Bookmark(self._state(), 1, 0)
-                taken += 1
+            read = list(itertools.islice(batches, self._turns))
+            if keeps_state and read:
+                latest = (
+                    _Bookmark(before, taken, len(read)) if taken else _Bookmark(self._state(), len(read), 0)
+                )
+                taken += len(read)
             if latest:
                 self._bookmarks.append((step, latest))
-            together = self.training or self.ranks.lockstep
-            total, active = self.ranks.all_reduce_sum(samples, samples > 0) if together else (samples, 1)
-            if not total:
+            filler = next((batch for batch, _ in read if batch is not None), filler)
+            turn = self.ranks.replica % self._turns
+            batch, samples = read[turn] if turn < len(read) else (filler, 0)
+            if not (weight := self._weigh(samples, read)):
                 return
             if batch is None and not samples:
                 raise JobError("the data gave this rank no batch at all.")
-            filler = filler if batch is None else batch
-            # Without a true count, the ranks weigh the same, as they do under plain DDP.
-            share = None if self._is_counted else bool(samples) / active
-            yield batch, BatchWeight(samples, int(total), share)
+            yield batch, weight
+
+    def _weigh(self, samples: int, read: list[tuple[Any, int]]) -> BatchWeight | None:
+        """None at the end of the data."""
+        if self.is_whole or not (self.training or self.ranks.lockstep):
+            return BatchWeight(samples, samples) if samples else None
+        if self._turns > 1:
+            is_dropped = not read or (self._drops_last and len(read) < self._turns)
+            return None if is_dropped else BatchWeight(samples, sum(count for _, count in read))
+        total, active = self.ranks.all_reduce_sum(samples, samples > 0)
+        # Without a true count, the ranks weigh the same, as they do under plain DDP.
+        share = None if self._is_counted or not total else bool(samples) / active
+        return BatchWeight(samples, int(total), share) if total else None
 
     def _state(self) -> Any:
-        return copy.deepcopy(self.original.state_dict())
+        return copy.deepcopy(self.source.state_dict())
 
     def _seeded_batches(self, epoch: int, first: int) -> Iterator[tuple[Any, int]]:
         """The same seeds on every rank, so that a stream can shuffle first and then take its share."""
         if self._is_counted:
-            self._source.collate_fn = partial(_with_count, self.original.collate_fn)
-        with seeded(derive_seed(self._seed, "stream", self.training, epoch)):
-            batches = iter(self._source)
+            self.source.collate_fn = partial(_with_count, self.original.collate_fn)
+        seed: list[int | str] = [self._seed, "stream", self.training, epoch]
+        seed += ["cycle", self._fetch_cycle] if self._fetch_cycle else []
+        with seeded(derive_seed(*seed)):
+            batches = iter(self.source)
         for number in itertools.count(first):
-            with seeded(derive_seed(self._seed, "stream", self.training, epoch, number)):
+            with seeded(derive_seed(*seed, number)):
                 try:
                     batch = next(batches)
                 except StopIteration:
                     return
-            yield batch if self._is_counted else (batch, _guess_size(batch))
+            yield batch if self._is_counted else (batch, guess_batch_size(batch))
 
 
 def _with_count(collate: Callable[[list[Any]], Any], samples: list[Any]) -> tuple[Any, int]:
     return collate(samples), len(samples)
-
-
-def _guess_size(batch: Any) -> int:
-    """Lightning's own guess, by which it weighs logged values. It finds none in a batch of text."""
-    with suppress(Exception):
-        return max(1, extract_batch_size(batch))
-    return 1

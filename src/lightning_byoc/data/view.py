@@ -7,7 +7,7 @@ from lightning_byoc.data.loaders import IndexedLoader, Loader
 
 
 class LoaderView:
-    """The user's DataLoader, limited to this rank's part. Reading it does not move the job's position."""
+    """The user's DataLoader, with one batch for each step. Reading it does not move the job's position."""
 
     _loader: IndexedLoader
 
@@ -15,10 +15,10 @@ class LoaderView:
         vars(self)["_loader"] = loader
 
     def __len__(self) -> int:
-        return len(self._loader)
+        return self._loader.plan.steps_from(0)
 
     def __iter__(self) -> Iterator[Any]:
-        return self._loader.read_own_part()
+        return self._loader.read_aside()
 
     def __getattribute__(self, name: str) -> Any:
         # That includes `__class__`, which `isinstance` reads, and the methods that copy an object.
@@ -30,12 +30,13 @@ class LoaderView:
         setattr(self._loader.original, name, value)
 
 
-def view_of(loader: Loader) -> Any:
-    """Any other loader gives this rank's part by itself."""
-    return LoaderView(loader) if isinstance(loader, IndexedLoader) else loader.original
+def view_of(loader: Any) -> Any:
+    """A stream, and any loader on one rank, is shown as it is."""
+    is_shared = isinstance(loader, IndexedLoader) and loader.ranks.world > 1
+    return LoaderView(loader) if is_shared else users_own(loader)
 
 
 def users_own(loader: Any) -> Any:
     """A script may hand one call's loaders to the next, as in `test(dataloaders=trainer.val_dataloaders)`."""
     loader = loader._loader if isinstance(loader, LoaderView) else loader
-    return loader.original if isinstance(loader, Loader) else loader
+    return loader.given if isinstance(loader, Loader) else loader
