@@ -2,8 +2,8 @@
 
 import json
 import os
-import time
 from pathlib import Path
+from time import monotonic, sleep
 from typing import Any
 
 from lightning import Trainer
@@ -43,9 +43,9 @@ class RehearsalProbe:
         if not 0 < self._fault_step <= step:
             return False
         self._fault_step = 0
-        deadline = time.monotonic() + _FAULT_SECONDS
-        while not self._heartbeat.stop_requested and time.monotonic() < deadline:
-            time.sleep(0.01)
+        deadline = monotonic() + _FAULT_SECONDS
+        while not self._heartbeat.stop_requested and monotonic() < deadline:
+            sleep(0.01)
         return True
 
     def _write_trace(self, file: Path, step: int) -> None:

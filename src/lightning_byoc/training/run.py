@@ -19,9 +19,12 @@ from lightning_byoc.checkpoints.manager import CheckpointManager, Stopped
 from lightning_byoc.checkpoints.resume import Resume
 from lightning_byoc.checkpoints.training_state import TrainingState
 from lightning_byoc.compat.checkpoints import repair_spike_detection
-from lightning_byoc.compat.loops import steps_taken
+from lightning_byoc.compat.loops import epoch_is_ending, steps_taken
+from lightning_byoc.compat.metrics import calling_before_loggers
 from lightning_byoc.compat.patching import patch_method
-from lightning_byoc.compat.trainer import callbacks_of, is_tuning, set_callbacks
+from lightning_byoc.compat.trainer import callbacks_of, is_tuning, leaving_signals_alone, set_callbacks
+from lightning_byoc.data.view import view_of
+from lightning_byoc.runtime.distributed import Written
 from lightning_byoc.runtime.protocols import JobStrategy
 from lightning_byoc.runtime.stopwatch import Part
 from lightning_byoc.sagemaker.failure import JobError
@@ -31,7 +34,12 @@ from lightning_byoc.training.metrics import MetricAggregator
 from lightning_byoc.training.monitor_mode import MonitorMode
 from lightning_byoc.training.rehearsal import RehearsalProbe
 from lightning_byoc.training.reporter import MetricsReporter
+from lightning_byoc.training.schedules import ScheduleStretch
+from lightning_byoc.training.sharing import Sharing
 from lightning_byoc.worker import Outcome, Worker
+
+# At these moments, as at a barrier, the hosts get each other's files. The hooks that follow may open them.
+_FILES_ARE_BACK, _END_OF_TRAINING = "files are back", "end of training"
 
 
 class Run(Callback):
@@ -49,10 +57,12 @@ class Run(Callback):
         self.best = BestWeights(trainer, worker.settings, ranks, strategy)
         self._monitor_mode = MonitorMode(worker.settings, metrics, self.best)
         self.files = KeptFiles(trainer, ranks, worker.workspace)
-        self.state = TrainingState(
-            trainer, ranks, strategy, self.loaders, metrics, self.reporter, self.best, fingerprint, self.files
-        )
+        self._sharing = Sharing(worker.job, strategy, metrics)
+        parts = (self.loaders, metrics, self.reporter, self.best, fingerprint, self.files, self._sharing)
+        self.state = TrainingState(trainer, ranks, strategy, *parts)
         self.checkpoints = CheckpointManager(self.state, worker.job, worker.settings, worker.heartbeat)
+        # Otherwise the last steps could never produce the best weights, where the job chooses those.
+        self.validates_at_max_steps = bool(worker.settings.monitor or not ranks.runs_script)
         self.probe = RehearsalProbe(trainer, worker, ranks.rank)
         # The steps of a script's earlier fits.
         self.steps_before = 0
@@ -64,24 +74,48 @@ class Run(Callback):
         self._epoch_end = EpochEndCallback()
         self._first_load = ExitStack()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the Trainer is not a part of this run."""
+        return Callback, ()
+
     @contextmanager
     def running(self, ckpt_path: Any) -> Iterator[Any]:
         """Surrounds each call of `fit`, `validate`, `test` or `predict`."""
+        trainer = self.trainer
         self._go_first()
         self.has_ended_training = False
-        with self._patches:
-            fits = self.trainer.state.fn == TrainerFn.FITTING and not is_tuning(self.trainer)
+        self.ranks.peers.error = None
+        self._sharing.begin_call()
+        with self._patches as patches:
+            patches.callback(self._leave_trainer)
+            patches.enter_context(leaving_signals_alone(trainer))
+            patches.enter_context(calling_before_loggers(trainer, self._metrics.before_loggers))
+            fits = trainer.state.fn == TrainerFn.FITTING and not is_tuning(trainer)
             resumed = self._open_checkpoints() if fits else None
-            self._patches.callback(self.files.after_hooks)
             if resumed:
                 self.resume = Resume(resumed, self.state)
-                self._first_load = self._patches.enter_context(self.resume.begin_first_load())
+                self._first_load = patches.enter_context(self.resume.begin_first_load())
             # A job that starts from another job's checkpoint is a run of its own to a tracker.
-            self.reporter.open_trackers(resumed.state["history"] if resumed and resumed.is_own else None)
-            self._patches.enter_context(self.reporter.masking_hyperparameters())
-            self._patches.callback(self.ranks.stopwatch.switch, Part.START_UP)
-            yield resumed.name if resumed else ckpt_path
+            earlier = resumed.state["history"] if resumed and resumed.is_own else None
+            patches.enter_context(self.reporter.reporting(earlier))
+            try:
+                yield resumed.name if resumed else ckpt_path
+            except BaseException as error:
+                self.stopped = isinstance(error, Stopped)
+                self.ranks.peers.error = None if self.stopped else error
+                self.reporter.write_table()
+                raise
+
+    def _leave_trainer(self) -> None:
+        self.files.after_hooks()
+        self.loaders.end_call()
+        self.ranks.stopwatch.switch(Part.START_UP)
+        self.ranks.peers.is_in_step = False
         self.worker.heartbeat.begin_setup()
+        set_callbacks(self.trainer, self._users_callbacks())
+
+    def _users_callbacks(self) -> list[Callback]:
+        return [it for it in callbacks_of(self.trainer) if not isinstance(it, Run | EpochEndCallback)]
 
     def _open_checkpoints(self) -> LoadedCheckpoint | None:
         last_attempt = self.ranks.broadcast(self.worker.last_attempt, 0)
@@ -104,7 +138,7 @@ class Run(Callback):
 
     def _go_first(self) -> None:
         """Run before the other callbacks: they need the reduced metrics, and they may change the weights."""
-        others = [it for it in callbacks_of(self.trainer) if not isinstance(it, Run | EpochEndCallback)]
+        others = self._users_callbacks()
         if self.resume:  # the rate that a finder chose is in the checkpoint
             others = [it for it in others if type(it) is not LearningRateFinder]
         set_callbacks(self.trainer, [self, *others, self._epoch_end])
@@ -112,7 +146,7 @@ class Run(Callback):
     @property
     def _is_active(self) -> bool:
         """A learning rate finder runs the training loop with its own callback alone."""
-        return callbacks_of(self.trainer)[0] is self
+        return callbacks_of(self.trainer)[:1] == [self]
 
     @property
     def outcome(self) -> Outcome:
@@ -125,14 +159,11 @@ class Run(Callback):
         self.checkpoints.flush()
         self.ranks.barrier()
 
-    def on_exception(self, trainer: Trainer, model: LightningModule, exception: BaseException) -> None:
-        self.stopped = isinstance(exception, Stopped)
-        self.worker.heartbeat.begin_setup()
-        self.reporter.write_table()
-
     # Training
 
     def on_fit_start(self, *_: Any) -> None:
+        self._sharing.hide_ranks()
+        self._schedules = ScheduleStretch(self.trainer)
         self.state.before_start_hooks()
         if self.resume:
             self.resume.before_start_hooks()
@@ -148,6 +179,8 @@ class Run(Callback):
             step = torch.compile(model.training_step, mode=settings.compile_mode)
             self._patches.enter_context(patch_method(model, "training_step", step))
         self._first_load.close()
+        if self.ranks.written is not Written.FOR_DDP and (line := self._schedules.choose(self.loaders)):
+            self.ranks.print(line)
         self.checkpoints.begin_training()
 
     def after_start_hooks(self) -> None:
@@ -160,6 +193,8 @@ class Run(Callback):
                 self.state.try_saving()
 
     def on_train_epoch_start(self, *_: Any) -> None:
+        if not self.resume:
+            self._sharing.draw_alike()
         self.state.optimizers.begin_epoch()
         self.files.before_epochs_start_hooks()
 
@@ -167,12 +202,24 @@ class Run(Callback):
         self.files.before_loaders()
         return self.loaders.making_train_loader()
 
+    @contextmanager
+    def making_evaluation_loaders(self) -> Iterator[None]:
+        self._sharing.end_steps()
+        self._sharing.hide_ranks()
+        yield
+        self._sharing.plan_evaluation()
+
+    view_of = staticmethod(view_of)
+
     def before_first_batch(self) -> None:
         self.files.after_hooks()
         if self._is_active:
             if self.resume:
                 self.resume.before_first_batch()
             self.state.data_settings.begin_epoch()
+            self._sharing.begin_steps()
+        else:
+            self._sharing.before_step()
         self.loaders.begin_epoch()
         self.reporter.restart_clock()
         if not self.resume:
@@ -182,6 +229,7 @@ class Run(Callback):
         assert self.resume
         self.resume.finish()
         self.resume = None
+        self.ranks.peers.on_barrier(_FILES_ARE_BACK)
         self.ranks.stopwatch.switch(Part.COMPUTING)
         if self.trainer.fit_loop.done:
             self.reporter.repeat_last_epoch()
@@ -197,33 +245,43 @@ class Run(Callback):
         if self.loaders.weight.samples:
             self.probe.see_batch(batch)
         self._begin_batch(0)
+        self._schedules.before_batch()
 
     def on_train_batch_end(self, *_: Any) -> None:
+        self._schedules.after_batch()
         self._metrics.end_batch()
         self.reporter.count_batch()
 
     def after_batch(self, validation_is_next: bool) -> None:
+        self._sharing.after_step()
         if self._is_active:
             self.refusal = None
             self.worker.heartbeat.steps[self.worker.heartbeat.local_rank] = self._job_step
             expects_stop = self.checkpoints.has_stepped and self.probe.after_step(self._job_step)
             self.checkpoints.after_batch(validation_is_next, expects_stop)
+        elif validation_is_next or epoch_is_ending(self.trainer):
+            self._sharing.end_steps()
+        else:
+            self._sharing.before_step()
 
     @property
     def _job_step(self) -> int:
         return self.steps_before + steps_taken(self.trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, model: LightningModule) -> None:
+        self._sharing.end_steps()
         self._end_epoch("train")
 
     def on_train_end(self, *_: Any) -> None:
         if not self.refusal:
-            self.checkpoints.end_training()
+            with self._sharing.drawing_own():
+                self.checkpoints.end_training()
         elif not self._defers_refusal:
             raise self.refusal
         self.ranks.stopwatch.switch(Part.START_UP)
         self.best.end_training()
         self.has_ended_training = True
+        self.ranks.peers.on_barrier(_END_OF_TRAINING)
 
     # Validation and testing
 
@@ -238,6 +296,7 @@ class Run(Callback):
     def on_validation_batch_start(
         self, _trainer: Any, _model: Any, _batch: Any, _index: int, dataloader_idx: int = 0
     ) -> None:
+        self._sharing.after_evaluation_step()
         self.checkpoints.leave_evaluation_if_stopping()
         self._begin_batch(dataloader_idx)
 
@@ -247,11 +306,23 @@ class Run(Callback):
     def on_validation_epoch_end(self, trainer: Trainer, model: LightningModule) -> None:
         # This raises Stopped if a rank left early, so half a validation is never scored.
         self.checkpoints.end_evaluation()
+        self._sharing.after_evaluation_step()
+        self._sharing.end_steps()
         self._end_epoch("test" if trainer.testing else "validation")
 
     def on_validation_end(self, *_: Any) -> None:
         self.ranks.stopwatch.switch(self._before_validation)
         self.reporter.restart_clock()
+
+    def on_sanity_check_start(self, trainer: Trainer, model: LightningModule) -> None:
+        self._sanity_steps = trainer.num_sanity_val_steps
+        trainer.num_sanity_val_steps *= self.ranks.replicas if self.ranks.acts_as_one_device else 1
+
+    def on_sanity_check_end(self, trainer: Trainer, model: LightningModule) -> None:
+        trainer.num_sanity_val_steps = self._sanity_steps
+
+    def on_predict_start(self, *_: Any) -> None:
+        self._sharing.hide_ranks()
 
     def on_predict_batch_start(self, *_: Any, **__: Any) -> None:
         self.worker.heartbeat.beat(saves_on_stop=False)
@@ -270,6 +341,7 @@ class Run(Callback):
         self.worker.heartbeat.beat()
         self.loaders.select(dataloader_idx)
         self._metrics.begin_batch()
+        self._sharing.before_step()
 
     def _end_epoch(self, split: str) -> None:
         """Reduce what the steps logged now, and again after the model's own hook, which may log more."""
