@@ -88,14 +88,23 @@ def test_a_format_2_checkpoint_continues(job, strategy, hosts):
     assert_ends_as_stored(continued(made, FORMATS / "2/checkpoints", 4), FORMATS / "2/metrics.csv")
 
 
-@pytest.mark.parametrize("sample", [SCRIPT, FORMATS / "4"], ids=["1", "4"])
-def test_a_script_continues_in_its_second_fit_with_the_files_of_both(job, sample):
+@pytest.mark.parametrize(
+    ("sample", "results", "last_best"),
+    [
+        (SCRIPT, SCRIPT, "epoch=3-step=24.ckpt"),
+        (FORMATS / "4", SCRIPT, "epoch=3-step=24.ckpt"),
+        # Its second fit has a seed of its own, and so other results.
+        (FORMATS / "5", FORMATS / "5", "epoch=2-step=18.ckpt"),
+    ],
+    ids=["1", "4", "5"],
+)
+def test_a_script_continues_in_its_second_fit_with_the_files_of_both(job, sample, results, last_best):
     made = job({"lightning-command": "two_fits.py", "sagemaker_submit_directory": SCRIPT / "source"}, 2)
     shutil.copytree(sample / "checkpoints", made.hosts[0].checkpoints, dirs_exist_ok=True)
     done = continued(made, sample / "checkpoints", 15)
-    assert_ends_as_stored(done, SCRIPT / "output/metrics.csv", SCRIPT / "model/model.safetensors")
-    for stage, best in [("head", "epoch=0-step=6.ckpt"), ("whole", "epoch=3-step=24.ckpt")]:
-        ours, stored = done.data_dir / stage, SCRIPT / "output" / stage
+    assert_ends_as_stored(done, results / "output/metrics.csv", results / "model/model.safetensors")
+    for stage, best in [("head", "epoch=0-step=6.ckpt"), ("whole", last_best)]:
+        ours, stored = done.data_dir / stage, results / "output" / stage
         assert (ours / "epochs.txt").read_text() == (stored / "epochs.txt").read_text()
         assert_same_table(ours / "logs/version_0/metrics.csv", stored / "logs/version_0/metrics.csv")
         assert [file.name for file in (ours / "best").iterdir()] == [best]

@@ -4,11 +4,14 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
+from lightning import Trainer
 from torch import nn
 from torch.distributed.tensor import DTensor
+from torch.nn.parameter import is_lazy
 
 from lightning_byoc.runtime.checksums import checksum
 from lightning_byoc.runtime.distributed import DistContext
+from lightning_byoc.runtime.lessons import Lesson
 from lightning_byoc.runtime.protocols import StateDict
 from lightning_byoc.sagemaker.failure import NON_FINITE_ADVICE, JobError
 
@@ -16,11 +19,18 @@ from lightning_byoc.sagemaker.failure import NON_FINITE_ADVICE, JobError
 Place = tuple[Any, ...]
 
 
+def stops_when_diverged(trainer: Trainer, ranks: DistContext) -> bool:
+    """A script may leave that to its EarlyStopping, and go on with its best checkpoint."""
+    return ranks.runs_script and any(it.check_finite for it in trainer.early_stopping_callbacks)
+
+
 def check_finite(weights: Mapping[str, Any], model: nn.Module, step: int) -> None:
     for name, parameter in model.named_parameters():
         value: Any = weights.get(name)
         value = value.to_local() if isinstance(value, DTensor) else value
-        is_here = isinstance(value, torch.Tensor) and value.numel() and not value.is_meta
+        is_here = (
+            isinstance(value, torch.Tensor) and not is_lazy(value) and value.numel() and not value.is_meta
+        )
         if parameter.requires_grad and is_here:
             ends = value.abs().max() if value.is_complex() else torch.stack(value.aminmax())
             if not ends.isfinite().all():
@@ -43,10 +53,11 @@ def check_replicas_agree(model: nn.Module, ranks: DistContext) -> None:
         firsts = ranks.broadcast(own, 0)
         agree = ranks.gather(torch.allclose(own, firsts, rtol=1e-4, atol=1e-6, equal_nan=True))
         if not all(agree):
-            raise JobError(
+            ranks.peers.lessons.learn(
+                Lesson.WHOLE_TRAINING if ranks.acts_as_one_device else None,
                 f"the ranks' weights have drifted apart: '{name}' differs between rank 0 and rank "
                 f"{agree.index(False)}. Something changes it in a way that depends on the rank or on its "
-                "batch, or computes its gradient outside training_step."
+                "batch, or computes its gradient outside training_step.",
             )
 
 

@@ -124,7 +124,8 @@ class KeptFiles:
         # A Trainer's folder counts even if it is a temporary one, because its best checkpoint is there.
         scratch = self._workspace.scratch
         folders = [it for name, it in self._folders.items() if name.startswith(("trainer", "undo"))]
-        return self._workspace.listing(it for it in folders if scratch in it.parents)
+        listing = self._workspace.listing(it for it in folders if scratch in it.parents)
+        return {path: stamp for path, stamp in listing.items() if not self._workspace.is_copy(path)}
 
     def _earlier(self, now: Listing, changed: Listing) -> Listing:
         made = [path for path in now if path not in changed and now[path] != self._restorable.get(path)]

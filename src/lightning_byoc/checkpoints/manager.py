@@ -1,8 +1,8 @@
 """When to save and when to stop. All ranks decide together, between two batches."""
 
 import math
-import time
 from pathlib import Path
+from time import monotonic
 
 from lightning.pytorch.callbacks import Timer
 from lightning.pytorch.trainer.states import TrainerFn
@@ -64,7 +64,7 @@ class CheckpointManager:
     def begin_training(self) -> None:
         self._step = self._saved_step = steps_taken(self._trainer)
         self._first_epoch = self._trainer.current_epoch
-        self._saved_at = self._agreed_at = self._batch_ended_at = time.monotonic()
+        self._saved_at = self._agreed_at = self._batch_ended_at = monotonic()
         # These count the batches of this call of `fit`.
         self._batch = self._saved_batch = self._agreed_batch = self._next_agreement = 0
         self._wants_save = self._wants_stop = False
@@ -80,7 +80,7 @@ class CheckpointManager:
         is_settled = self.has_stepped or not self._trainer.lightning_module.automatic_optimization
         self._batch += 1
         self._step = steps_taken(self._trainer)
-        seconds = time.monotonic() - self._batch_ended_at
+        seconds = monotonic() - self._batch_ended_at
         self._batch_ended_at += seconds
         every = self._settings.checkpoint_every_steps
         is_due = every and self._step // every != self._saved_step // every
@@ -107,7 +107,7 @@ class CheckpointManager:
     # Stopping during a validation or a test
 
     def begin_evaluation(self) -> None:
-        self._validating_since = time.monotonic()
+        self._validating_since = monotonic()
 
     def leave_evaluation_if_stopping(self) -> None:
         stop = self._state.strategy.any_in_step(self._heartbeat.stop_requested)
@@ -119,7 +119,7 @@ class CheckpointManager:
         if any(self._ranks.gather(self._left_evaluation)):
             raise Stopped
         if not self._trainer.sanity_checking:
-            self._validation_seconds = time.monotonic() - self._validating_since
+            self._validation_seconds = monotonic() - self._validating_since
 
     def _all_stop_here(self, batch_seconds: float) -> bool:
         """Batches that have just turned slow must not wait for an agreement planned for quick ones."""
@@ -130,7 +130,7 @@ class CheckpointManager:
     def _agree(self, validation_is_next: bool) -> bool:
         """Decide whether to save and to stop. Return whether that cannot wait for the end of a step."""
         self._writer.check()
-        now = time.monotonic()
+        now = monotonic()
         stopping_seconds, time_is_up, validation_seconds, batch_seconds = self._ranks.all_reduce_max(
             self._heartbeat.stopping_seconds,
             self._ranks.rank == 0 and now - self._saved_at >= self._seconds_between_saves(),
@@ -153,7 +153,7 @@ class CheckpointManager:
         return max(_SAVE_INTERVAL_SECONDS, self._saving_seconds / _MOST_SAVING_SHARE)
 
     def _save(self, mid_epoch: bool, has_gradients: bool = False) -> None:
-        began = time.monotonic()
+        began = monotonic()
         # The timer decides again on resume, so that max-time can be raised.
         should_stop = self._trainer.should_stop and not self._is_out_of_time()
         self._saved_step, self._saved_batch, self._wants_save = self._step, self._batch, False
@@ -161,7 +161,7 @@ class CheckpointManager:
             staging = self._writer.make_room()
             checkpoint, pieces, packs = self._state.capture(mid_epoch, should_stop, has_gradients, staging)
             self._writer.write(checkpoint, pieces, packs, self._saved_step, self._ranks)
-        self._saved_at = time.monotonic()
+        self._saved_at = monotonic()
         self._saving_seconds = self._saved_at - began
         self._ranks.stopwatch.count_save()
 

@@ -61,7 +61,7 @@ def restore_data_state(data: LightningDataModule | None, state: StateDict) -> No
 
 
 def write_exported_state(folder: Path, content: StateDict) -> None:
-    torch.save(to_plain(content), folder / STATE)
+    torch.serialization.save(to_plain(content), folder / STATE)
 
 
 def read_exported_state(folder: Path, config: StateDict) -> StateDict:

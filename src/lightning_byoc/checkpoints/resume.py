@@ -36,6 +36,7 @@ class Resume:
         self._is_same_cluster = len(self._saved["ranks"]) == state.ranks.world
         self._changed_rates = state.fingerprint.check_resume_compatible(checkpoint, state.ranks.print)
         self._check_length()
+        state.ranks.peers.lessons.has_resumed = True
 
     @property
     def _saved(self) -> StateDict:
@@ -51,6 +52,8 @@ class Resume:
         """Until the result is closed, Lightning finds the checkpoint even on a host that lacks its file."""
         # A script that seeds itself from the clock must still go on in the same order.
         self._state.loaders.seed = self._saved["seed"]
+        self._state.loaders.follows_ddp = self._saved["follows_ddp"]
+        self._state.sharing.load_state_dict(self._saved["sharing"])
         if self._saved["shards"] and not self._state.strategy.splits_model:
             self._content.update(shards.read_all(self._content))
         consistency.apply_differences(self._content, self._this_rank["differences"])
@@ -117,7 +120,9 @@ class Resume:
         if self._is_same_cluster:
             set_random_state(self._this_rank["random"])
         else:
-            seed_all(derive_seed(state.loaders.seed, "rank", self._ranks.replica, self._trainer.global_step))
+            seed_all(
+                derive_seed(state.loaders.seed, "rank", state.loaders.drawing_rank, self._trainer.global_step)
+            )
         state.files.finish_resume()
         # Its tensors would otherwise stay in memory for the whole job.
         self._content.clear()
@@ -160,6 +165,4 @@ class Resume:
     def _restore_epoch(self) -> None:
         bookmarks = self._this_rank["bookmarks"] if self._is_same_cluster else []
         keeps_totals = not self._saved["mid_epoch"] or self._state.loaders.seek(self._saved, bookmarks)
-        # On a smaller cluster, a rank inherits the totals of several.
-        inherited = self._saved["ranks"][self._ranks.rank :: self._ranks.world]
-        self._state.metrics.load_state_dicts(inherited if keeps_totals else [])
+        self._state.metrics.load_state_dicts(self._saved["ranks"] if keeps_totals else [])

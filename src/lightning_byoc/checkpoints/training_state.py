@@ -42,6 +42,7 @@ class TrainingState:
     best: protocols.Stateful
     fingerprint: Fingerprint
     files: KeptFiles
+    sharing: protocols.SharedSteps
 
     def before_start_hooks(self) -> None:
         """The model and its optimizers are built. What changes from now on must be saved."""
@@ -78,6 +79,7 @@ class TrainingState:
         """The checkpoint, which only rank 0 gets, this rank's pieces of a split model, and its packs."""
         model = self.trainer.lightning_module
         splits_model = self.strategy.splits_model
+        self.sharing.check()
         this_rank = self._rank_state()
         checkpoint = self._lightning_checkpoint()
         # Under manual optimization, only the model knows whether it still needs them.
@@ -99,7 +101,9 @@ class TrainingState:
         }
         checkpoint[OWN_KEY] |= self._shared_state()
         pieces = None
-        if self.ranks.rank == 0 or splits_model:
+        if (self.ranks.rank == 0 or splits_model) and not consistency.stops_when_diverged(
+            self.trainer, self.ranks
+        ):
             consistency.check_finite(checkpoint["state_dict"], model, self.trainer.global_step)
         if splits_model:
             checkpoint, pieces = shards.split_off(checkpoint, self.ranks)
@@ -140,6 +144,7 @@ class TrainingState:
             "optimizers": self.optimizers.state_dict(),
             "history": self.history.state_dict(),
             "best": self.best.state_dict(),
+            "sharing": self.sharing.state_dict(),
             **self.loaders.state_dict(),
         }
 

@@ -8,7 +8,7 @@ from lightning_byoc.checkpoints.serialization import GRADIENTS, OWN_KEY
 from lightning_byoc.runtime.protocols import StateDict
 from lightning_byoc.sagemaker.metric_names import mode_by_name
 
-CHECKPOINT_VERSION = 4
+CHECKPOINT_VERSION = 5
 # Where torch's schedulers keep their length.
 _LENGTHS = ("total_steps", "T_max", "total_iters")
 
@@ -18,6 +18,19 @@ def upgrade_checkpoint(checkpoint: StateDict) -> StateDict:
     saved = checkpoint[OWN_KEY]
     if saved["format_version"] == CHECKPOINT_VERSION:
         return checkpoint
+    if saved["format_version"] < 4:
+        checkpoint = _upgrade_to_4(checkpoint)
+    # Such a fit goes on in the order of samples in which it began.
+    own = checkpoint[OWN_KEY] | {
+        "follows_ddp": False,
+        "sharing": {"needs_fillers": None, "shares_validation": False},
+    }
+    own["ranks"] = [rank | {"stock_totals": None} for rank in own["ranks"]]
+    return checkpoint | {OWN_KEY: own}
+
+
+def _upgrade_to_4(checkpoint: StateDict) -> StateDict:
+    saved = checkpoint[OWN_KEY]
     own: StateDict = {"code": {}, "seed": saved["fingerprint"]["seed"], "added_epochs": 0, "files": {}}
     own |= {"pruned": {}, "reset": [], "cycle": 0, "other_loaders": [], "shards": 0, "index": {}, **saved}
     own["files"] = [_upgrade_files(own["files"])] if own["files"] else []

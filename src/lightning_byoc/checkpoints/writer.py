@@ -71,7 +71,7 @@ class CheckpointWriter:
         if pieces is not None:
             files[file_names.shard_name(name, ranks.rank)] = partial(write_shard, pieces)
         if ranks.rank == 0:
-            files[name] = partial(torch.save, checkpoint)
+            files[name] = partial(torch.serialization.save, checkpoint)  # the user's code may wrap torch.save
         self._retention.make_way_for(name, list(files), packs, ranks)
 
         def write() -> None:
