@@ -59,16 +59,12 @@ def test_a_restart_names_an_object_that_it_cannot_bring_back(job, name, statuses
     assert words in resumed.log
 
 
-def test_one_host_follows_a_sampler_that_has_no_length(job):
-    assert_stock_result(job(script("habits.py SamplesForEver 8")).succeed(), "SamplesForEver")
+@pytest.mark.parametrize("hosts", [1, 2])
+def test_a_sampler_that_has_no_length_is_followed(job, hosts):
+    assert_stock_result(
+        job(script(f"habits.py SamplesForEver {8 // hosts}"), hosts).succeed(), "SamplesForEver"
+    )
 
 
-@pytest.mark.parametrize(
-    ("name", "cause"),
-    [
-        ("SamplesForEver", "Endless has no __len__"),
-        ("SplitsForOtherRanks", "Reversed splits data among 8 ranks"),
-    ],
-)
-def test_a_sampler_that_two_hosts_cannot_share_is_refused(job, name, cause):
-    assert cause in job(script(f"habits.py {name} 4"), 2).fail()
+def test_a_sampler_for_another_number_of_ranks_is_refused(job):
+    assert "Reversed splits data among 8 ranks" in job(script("habits.py SplitsForOtherRanks 4"), 2).fail()

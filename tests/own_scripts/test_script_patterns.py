@@ -9,6 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from shapes import Points, Regressor, points
+from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_byoc import load_model
 from lightning_byoc.sagemaker.failure import JobError
@@ -27,6 +28,14 @@ def stock_fit(epochs=2, ckpt_path=None):
     torch.manual_seed(0)
     trainer = L.Trainer(max_epochs=epochs, accelerator="cpu", barebones=True)
     trainer.fit(Regressor(), Points(8), ckpt_path=ckpt_path, weights_only=False)
+    return trainer
+
+
+def stock_fit_in_ddps_order():
+    """Two ranks at a batch size of 4 take the samples that one takes at 8."""
+    torch.manual_seed(0)
+    trainer = L.Trainer(max_epochs=2, accelerator="cpu", barebones=True)
+    trainer.fit(Regressor(), DataLoader(data := points(32, 0), 8, sampler=DistributedSampler(data, 1, 0)))
     return trainer
 
 
@@ -77,7 +86,7 @@ def test_the_tuner_is_not_counted_as_a_fit(job):
 def test_a_script_for_several_devices_keeps_its_options_and_can_test_on_one(job):
     done = job(script("cases.py with_options"), 2).succeed()
     assert results(done) == {"cap": 3 * 2**20, "finds": False}
-    assert_stock_weights(done, stock := stock_fit())
+    assert_stock_weights(done, stock := stock_fit_in_ddps_order())
     assert float((done.data_dir / "error.txt").read_text()) == pytest.approx(stock_error(stock))
 
 
@@ -87,10 +96,10 @@ def test_a_script_for_several_devices_keeps_its_options_and_can_test_on_one(job)
 )
 def test_a_split_model_gives_the_stock_result(job, hyperparameters):
     # The two stages of a pipeline work on one batch, and FSDP's two ranks each have their own.
-    batch_size = 4 if "strategy" in hyperparameters else 8
     torch.manual_seed(0)
     stock = L.Trainer(max_epochs=2, accelerator="cpu", barebones=True)
-    stock.fit(Regressor(), Points(batch_size))
+    stock.fit(Regressor(), Points(4))
+    stock = stock if "strategy" in hyperparameters else stock_fit_in_ddps_order()
     done = job(hyperparameters, 2, variables={"STOP_AT": "3"}).interrupt().restarted(job).succeed()
     assert_stock_weights(done, stock)
     assert results(done)["error"] == pytest.approx(stock_error(stock), abs=1e-6)

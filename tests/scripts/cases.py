@@ -220,7 +220,7 @@ def deletes_files_as_they_are_copied():
 
 
 def tests_on_one_rank():
-    if (trainer := fit()).is_global_zero:
+    if (trainer := fit(strategy="ddp")).is_global_zero:
         trainer.test(datamodule=Points(), ckpt_path="best")
 
 

@@ -20,7 +20,9 @@ MOMENTS += ["validation_end", "train_epoch_end", "train_end"]
 class Scribbler:
     def __init__(self, seed, rank):
         self.seed = f"{seed} {rank}"
-        Path("notes").mkdir()
+        # Each rank has a folder of its own, because the hosts are sent each other's files.
+        self.notes = Path(f"notes-{rank}")
+        self.notes.mkdir()
         Path("../runs").mkdir()
         self.held = Path("held.log").open("w")  # noqa: SIM115
         self.logger = logging.Logger("scribbler")
@@ -31,9 +33,9 @@ class Scribbler:
         print(moment, file=self.held)
         self.logger.info(moment)
         for number in range(draw.randrange(4)):
-            there = sorted(Path("notes").rglob("*"))
+            there = sorted(self.notes.rglob("*"))
             files, folders = [it for it in there if it.is_file()], [it for it in there if it.is_dir()]
-            new = draw.choice([Path("notes"), *folders]) / f"{moment} {number}"
+            new = draw.choice([self.notes, *folders]) / f"{moment} {number}"
             old = draw.choice(files) if files else None
             match draw.choice(
                 ["write", "write", "append", "append", "rewrite", "rename", "delete", "folder"]

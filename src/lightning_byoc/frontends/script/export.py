@@ -25,6 +25,7 @@ from lightning_byoc.inference.no_mesh import mesh_config
 from lightning_byoc.inference.reload_check import describe_difference
 from lightning_byoc.inference.weights_file import write_weights
 from lightning_byoc.sagemaker.archives import own_files
+from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.sagemaker.model_folder import (
     BESIDE_OWN,
     WEIGHTS,
@@ -76,14 +77,23 @@ class ScriptExport:
         }
         self._main = sys.modules["__main__"]
         self._path, self._words = list(sys.path), constructors.describe(masked_words(sys.argv[1:]))
-        if self._weights is not None:
-            check_finite(self._weights, self._model, self._progress["step"])
+        self._check_finite()
         self._write_weights()
         self._describe()
         run.reporter.write_table()
         run.checkpoints.flush()
         # An error on another rank would otherwise end the job before rank 0 has written the model.
         run.ranks.barrier()
+
+    def _check_finite(self) -> None:
+        """Only some ranks hold the weights, and all of them must raise."""
+        problem = None
+        try:
+            check_finite(self._weights or {}, self._model, self._progress["step"])
+        except JobError as error:
+            problem = str(error)
+        if problem := next(filter(None, self._run.ranks.gather(problem)), None):
+            raise JobError(problem)
 
     def _take_best_file(self, chooser: Any, files: CheckpointFiles) -> bool:
         ranks, path = self._run.ranks, chooser.best_model_path

@@ -13,6 +13,7 @@ import torch.multiprocessing
 from lightning import Fabric
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from lightning_byoc.runtime.peers import Peers
 from lightning_byoc.sagemaker.archives import unless_deleted
 
 NEVER_FITS = (
@@ -31,7 +32,7 @@ _LAUNCHER = re.compile(
 
 
 def install_guards(
-    refuse: Callable[[str], NoReturn], has_trainer: Callable[[], bool], source: Iterable[Path]
+    peers: Peers, refuse: Callable[[str], NoReturn], has_trainer: Callable[[], bool], source: Iterable[Path]
 ) -> None:
     _before(Fabric, "__init__", lambda *_, **__: refuse(_FABRIC))
     for name in ("spawn", "start_processes"):
@@ -56,7 +57,7 @@ def install_guards(
     # The job's process group exists before the script starts, and is needed after it ends.
     destroy = dist.destroy_process_group
     vars(dist).update(
-        init_process_group=lambda *_, **__: None,
+        init_process_group=lambda *_, **__: setattr(peers, "are_hidden", False),
         destroy_process_group=lambda group=None: group in (None, dist.group.WORLD) or destroy(group),
     )
 

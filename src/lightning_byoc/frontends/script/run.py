@@ -1,7 +1,6 @@
 """One rank's run of a user's script, from its first line to the export."""
 
 import json
-import logging
 import os
 import runpy
 import sys
@@ -14,12 +13,13 @@ from lightning_byoc.frontends.old_names import alias_old_names
 from lightning_byoc.frontends.script.export import ScriptExport
 from lightning_byoc.frontends.script.guards import NEVER_FITS, install_guards
 from lightning_byoc.frontends.script.hyperparameters import placeholder_values, script_fingerprint
+from lightning_byoc.frontends.script.meetings import END
 from lightning_byoc.frontends.script.trainers import ScriptTrainers
 from lightning_byoc.inference.construction import ConstructorLog
 from lightning_byoc.runtime.distributed import DistContext
 from lightning_byoc.runtime.seeds import seed_all
 from lightning_byoc.runtime.workspace import UNIQUE_NAMES, Workspace, list_tree
-from lightning_byoc.sagemaker.archives import own_files, version_of
+from lightning_byoc.sagemaker.archives import own_files
 from lightning_byoc.sagemaker.command import Command
 from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.sagemaker.job import Job
@@ -33,28 +33,35 @@ def run_command(worker: Worker) -> Outcome:
     source = _source_files(job)
     ranks = set_up_process(worker)
     ranks.init_process_group(worker)
-    logging.getLogger("lightning.pytorch").setLevel(logging.INFO)  # the model's summary is among these
+    ranks.peers.are_hidden = ranks.world == 1
     alias_old_names()
     fingerprint = script_fingerprint(job, worker.settings, source)
     make_export = partial(ScriptExport, constructors=ConstructorLog(partial(_portable, job)), source=source)
     trainers = ScriptTrainers(worker, ranks, fingerprint, make_export)
     trainers.install()
-    install_guards(trainers.refuse, lambda: bool(trainers.count), source.values())
+    install_guards(ranks.peers, trainers.refuse, lambda: bool(trainers.count), source.values())
     seed_all(worker.settings.seed)
     # `seed_everything()` with no argument takes this.
     os.environ["PL_GLOBAL_SEED"] = str(worker.settings.seed)
 
     try:
         _run_as_main(command, job)
-    except BaseException as error:
-        trainers.error = trainers.error or _real_cause(error, command)
-    stopped = isinstance(trainers.error, Stopped)
-    if trainers.error and not stopped:
-        raise trainers.error
-    trainers.agree_on("the end of the script")
-    for file, version in trainers.copied_checkpoints.items():
-        if version_of(file) == version:  # otherwise the script has written it since
-            file.unlink(missing_ok=True)
+        error = None
+    except BaseException as raised:
+        error = _real_cause(raised, command)
+    error, meetings = trainers.error or error, trainers.meetings
+    stopped = isinstance(error, Stopped)
+    # What is left of a script for one device is the first rank's work, unless it fits again.
+    if (
+        error
+        and not stopped
+        and (trainers.error or not (ranks.rank and meetings.follows_first and trainers.export))
+    ):
+        raise error
+    meetings.arrive_at(END, None if stopped else error)
+    stopped = ranks.broadcast(stopped, 0)
+    ranks.peers.are_hidden = False
+    meetings.files.remove_copies()
     _note_unique_names(worker.workspace, ranks)
     if trainers.export:
         trainers.export.finish(stopped)

@@ -17,9 +17,11 @@ from lightning.pytorch.strategies import (
 )
 
 from lightning_byoc.compat.trainer import ddp_options, mesh_sizes
+from lightning_byoc.data.sharding import sharded_kinds
 from lightning_byoc.frontends.script.hyperparameters import trainer_overrides
 from lightning_byoc.runtime import device
-from lightning_byoc.runtime.distributed import DistContext
+from lightning_byoc.runtime.distributed import DistContext, Written
+from lightning_byoc.runtime.lessons import Lesson
 from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.sagemaker.log_lines import harmless
 from lightning_byoc.sagemaker.settings import Settings
@@ -33,6 +35,7 @@ _DEFAULTS = {name: it.default for name, it in inspect.signature(Trainer).paramet
 class TrainerArguments:
     values: dict[str, Any]
     settings: Settings
+    written: Written
     # One phrase for each argument that is not the script's.
     replaced: list[str]
 
@@ -51,9 +54,16 @@ def on_this_device(asked: Mapping[str, Any], worker: Worker, ranks: DistContext)
     return {**asked, **own, "num_nodes": 1, "strategy": "auto"}
 
 
-def on_the_cluster(asked: Mapping[str, Any], worker: Worker, ranks: DistContext) -> TrainerArguments:
+def on_the_cluster(
+    asked: Mapping[str, Any], worker: Worker, ranks: DistContext, knows_ranks: bool
+) -> TrainerArguments:
+    """`knows_ranks` says that an earlier Trainer of the script was for several devices."""
     settings, chosen = worker.settings, trainer_overrides(worker.settings)
-    kind, options, unused = _read_strategy(asked.get("strategy") or "auto", "strategy" in settings.given)
+    written = _written_for(asked, worker, ranks, knows_ranks)
+    is_stock = written is Written.FOR_ONE_DEVICE and ranks.world == 1
+    kind, options, unused = _read_strategy(
+        asked.get("strategy") or "auto", is_stock or "strategy" in settings.given
+    )
     if "strategy" not in settings.given:
         settings = replace(settings, strategy=kind)
     if type(strategy := asked.get("strategy")) is ModelParallelStrategy:
@@ -69,21 +79,34 @@ def on_the_cluster(asked: Mapping[str, Any], worker: Worker, ranks: DistContext)
         "devices": ranks.per_host,
         "num_nodes": ranks.cluster.num_nodes,
     }
-    chosen |= _consequences({**asked, **chosen}, chosen, worker, ranks)
+    chosen |= _consequences({**asked, **chosen}, chosen, worker, ranks, is_stock)
     before = _DEFAULTS | dict(asked)
     replaced = [
         f"{name}={harmless(repr(it))} (was {harmless(repr(before[name]))})"
         for name, it in chosen.items()
         if it != before[name]
     ]
-    if (was := asked.get("strategy") or "auto") != settings.strategy:
+    if (was := asked.get("strategy") or "auto") != settings.strategy and not is_stock:
         name = repr(was) if isinstance(was, str) else type(was).__name__
         without = f", without its {', '.join(unused)}" if unused else ""
         replaced.append(f"strategy={settings.strategy!r} (was {name}{without})")
     # Lightning would take these variables over the arguments.
     for name in (*chosen, "strategy"):
         os.environ.pop(f"PL_TRAINER_{name.upper()}", None)
-    return TrainerArguments({**asked, **chosen, "strategy": DDPStrategy(**options)}, settings, replaced)
+    strategy = DDPStrategy(**options)
+    if is_stock:
+        is_elsewhere = type(was) is SingleDeviceStrategy and was.root_device.type != chosen["accelerator"]
+        strategy = "auto" if is_elsewhere else was
+    return TrainerArguments({**asked, **chosen, "strategy": strategy}, settings, written, replaced)
+
+
+def _written_for(asked: Mapping[str, Any], worker: Worker, ranks: DistContext, knows_ranks: bool) -> Written:
+    if asks_for_several_devices(asked):
+        return Written.FOR_DDP
+    has_shards = True in sharded_kinds(worker.job, worker.settings) and ranks.world > ranks.per_host
+    knows_ranks = ranks.world > 1 and (knows_ranks or ranks.has_learnt(Lesson.KNOWS_RANKS))
+    is_split = "strategy" in worker.settings.given or has_shards
+    return Written.FOR_ANY_CLUSTER if knows_ranks or is_split else Written.FOR_ONE_DEVICE
 
 
 def _read_strategy(strategy: Any, is_overridden: bool) -> tuple[str, dict[str, Any], list[str]]:
@@ -121,7 +144,7 @@ def _mesh_size(strategy: ModelParallelStrategy, world: int) -> dict[str, str]:
 
 
 def _consequences(
-    values: Mapping[str, Any], chosen: Mapping[str, Any], worker: Worker, ranks: DistContext
+    values: Mapping[str, Any], chosen: Mapping[str, Any], worker: Worker, ranks: DistContext, is_stock: bool
 ) -> dict[str, Any]:
     """The arguments that cannot stay as they are beside the chosen ones."""
     changes: dict[str, Any] = {}
@@ -130,7 +153,7 @@ def _consequences(
     unwanted = (ClusterEnvironment, Precision) if "precision" in chosen else ClusterEnvironment
     if len(kept := [it for it in plugins if not isinstance(it, unwanted)]) < len(plugins):
         changes["plugins"] = kept
-    if values.get("sync_batchnorm") and not worker.on_gpus:
+    if values.get("sync_batchnorm") and not (worker.on_gpus or is_stock):
         changes["sync_batchnorm"] = False  # torch has it for GPUs only
     interval, limit = values.get("val_check_interval"), chosen.get("limit_train_batches")
     if ranks.world > 1 and not isinstance(interval, int | float | None):

@@ -1,17 +1,13 @@
 """Find each Trainer that a script builds, and surround each of its calls."""
 
 import copy
-import json
 import os
-import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import replace
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from functools import partial, wraps
-from pathlib import Path
 from typing import Any, NoReturn
 
-import torch
 from lightning import Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 
@@ -20,20 +16,33 @@ from lightning_byoc.checkpoints.latest import fit_subfolder
 from lightning_byoc.checkpoints.manager import Stopped
 from lightning_byoc.compat import trainer as compat
 from lightning_byoc.compat.loops import steps_taken
-from lightning_byoc.frontends.script import trainer_arguments
+from lightning_byoc.frontends.script import loggers, trainer_arguments
 from lightning_byoc.frontends.script.checkpoint_files import CheckpointFiles
 from lightning_byoc.frontends.script.export import ScriptExport
 from lightning_byoc.frontends.script.guards import OWN_PROCESSES
-from lightning_byoc.runtime.distributed import DistContext, outside_a_job
+from lightning_byoc.frontends.script.meetings import Meetings
+from lightning_byoc.frontends.script.seeding import ScriptSeeds
+from lightning_byoc.runtime.distributed import DistContext, Written, outside_a_job
 from lightning_byoc.runtime.extension import extensions_of
-from lightning_byoc.runtime.seeds import derive_seed, seed_all
-from lightning_byoc.sagemaker.archives import Version
 from lightning_byoc.sagemaker.failure import JobError
-from lightning_byoc.sagemaker.sync import until_complete
-from lightning_byoc.training.attach import attach
+from lightning_byoc.sagemaker.settings import Settings
+from lightning_byoc.training.attach import make_run
 from lightning_byoc.training.metric_files import Row
 from lightning_byoc.training.run import Run
 from lightning_byoc.worker import Worker
+
+_NOTE = "_job_note"
+
+
+@dataclass
+class _Note:
+    """What a Trainer, and any copy of it, remembers of how it was built."""
+
+    settings: Settings
+    written: Written
+    number: int
+    # A copy gets a plain Callback here, and then a run of its own.
+    run: Any = None
 
 
 class ScriptTrainers:
@@ -46,17 +55,17 @@ class ScriptTrainers:
     ) -> None:
         self._worker, self._ranks = worker, ranks
         self._fingerprint, self._make_export = fingerprint, make_export
-        # What ended a call of a Trainer. The job cannot go on, even if the script catches it.
+        self.meetings = Meetings(worker, ranks)
+        # What ended a call of a Trainer on some ranks only. The job cannot go on, even if the script does.
         self.error: BaseException | None = None
         self.export: ScriptExport | None = None
         # Why the last fit has no export. The script may go on to another.
-        self.refusal: JobError | None = None
-        self.copied_checkpoints: dict[Path, Version] = {}
+        self.refusal: BaseException | None = None
         self.count = self._fits = self._calls = self._steps = 0
         self._tables: list[list[Row]] = []
-        self._is_running = self._knows_ranks = False
-        self._seed = self._last_reseed = worker.settings.seed
-        self._process = os.getpid()
+        self._knows_ranks = False
+        self._seeds = ScriptSeeds(worker.settings.seed)
+        self._process, self._log = os.getpid(), os.fstat(1)
 
     def install(self) -> None:
         stock = Trainer.__init__
@@ -70,112 +79,126 @@ class ScriptTrainers:
                 raise
 
         type.__setattr__(Trainer, "__init__", build)
+        compat.wrap_run(Trainer, self._surround)
 
     def refuse(self, reason: str) -> NoReturn:
         self.error = JobError(reason)
         raise self.error
 
-    def agree_on(self, call: str) -> bool:
-        """Return whether the job is being stopped. A rank that makes another call would hang the rest."""
-        calls, stops = zip(*self._ranks.gather((call, self._worker.heartbeat.stop_requested)), strict=True)
-        for rank, other in enumerate(calls):
-            if other != calls[0]:
-                self.refuse(
-                    f"rank 0 has reached {calls[0]}, but rank {rank} has reached {other}. Every rank must "
-                    "make the same calls of its Trainer, so take them out of `if trainer.is_global_zero`."
-                )
-        return any(stops)
-
     def _build(self, trainer: Trainer, construct: Any, asked: dict[str, Any]) -> None:
-        worker, several = self._worker, trainer_arguments.asks_for_several_devices(asked)
+        worker, ranks = self._worker, self._ranks
+        several = trainer_arguments.asks_for_several_devices(asked)
         if os.getpid() != self._process:
             self.refuse(OWN_PROCESSES.format("multiprocessing"))
         # A callback may run a Trainer of its own, and Lightning advises testing on one device after DDP.
-        if self._is_running or (self._knows_ranks and self._fits and not several and "devices" in asked):
-            construct(**trainer_arguments.on_this_device(asked, worker, self._ranks))
-            compat.set_rank(self._ranks.rank)
-            compat.wrap_run(trainer, partial(self._alone, trainer, self._is_running))
+        follows_ddp = (
+            self._knows_ranks and self._fits and ranks.world > 1 and not several and "devices" in asked
+        )
+        if self.meetings.is_in_call or follows_ddp:
+            construct(**trainer_arguments.on_this_device(asked, worker, ranks))
+            compat.set_rank(ranks.rank)
             return
+        arguments = trainer_arguments.on_the_cluster(asked, worker, ranks, self._knows_ranks)
+        construct(**arguments.values)
         self._knows_ranks |= several
         self.count += 1
-        ranks = copy.copy(self._ranks)  # each strategy divides the ranks in its own way
-        arguments = trainer_arguments.on_the_cluster(asked, worker, ranks)
-        construct(**arguments.values)
         replaced = ", ".join(arguments.replaced) or "no other arguments"
         ranks.print(f"The script's Trainer gets {replaced}.", is_trusted=True)
-        run = attach(trainer, replace(worker, settings=arguments.settings), ranks, self._fingerprint)
-        self._tables.append(run.reporter.rows)
-        run.reporter.tables = self._tables
-        if trainer.progress_bar_callback and not (worker.job.on_laptop and sys.stdout.isatty()):
-            with suppress(NotImplementedError):  # in CloudWatch, a bar would bury the metric lines
-                trainer.progress_bar_callback.disable()
-        runs_file = worker.job.checkpoint_dir / f"tracker-runs-{self.count}.json"
-        if runs_file.exists():
-            for logger, earlier in zip(trainer.loggers, json.loads(runs_file.read_bytes()), strict=False):
-                compat.continue_tracker_run(logger, earlier)
-        files = CheckpointFiles(run, self.copied_checkpoints)
-        compat.wrap_run(trainer, partial(self._call, run, files, runs_file, several))
+        vars(trainer)[_NOTE] = _Note(arguments.settings, arguments.written, self.count)
+        loggers.continue_runs(trainer, worker.job, self.count)
+        self._show_or_hide_ranks(arguments.written)
+        # The script may ask such a Trainer for its rank, or for its strategy's collectives, at once.
+        if arguments.written is not Written.FOR_ONE_DEVICE or ranks.world > 1:
+            self._run_of(trainer)
+
+    def _show_or_hide_ranks(self, written: Written) -> None:
+        self._ranks.peers.are_hidden = written is Written.FOR_ONE_DEVICE
+
+    def _run_of(self, trainer: Trainer) -> Run:
+        note: _Note = vars(trainer)[_NOTE]
+        if not (isinstance(note.run, Run) and note.run.trainer is trainer):
+            ranks = copy.copy(self._ranks)  # each strategy divides the ranks in its own way
+            ranks.written = note.written
+            run = make_run(trainer, replace(self._worker, settings=note.settings), ranks, self._fingerprint)
+            vars(trainer)[_NOTE] = note = replace(note, run=run)
+            self._tables.append(run.reporter.rows)
+            run.reporter.tables = self._tables
+        run_of_trainer: Run = note.run
+        return run_of_trainer
 
     @contextmanager
-    def _alone(self, trainer: Trainer, is_nested: bool, ckpt_path: Any) -> Iterator[Any]:
-        if trainer.state.fn == TrainerFn.FITTING and not is_nested:
-            self.refuse(
-                "the script fits on one device after it has fitted on several. Use the same devices for both."
-            )
-        with outside_a_job():
-            yield ckpt_path
-
-    @contextmanager
-    def _call(
-        self, run: Run, files: CheckpointFiles, runs_file: Path, knows_ranks: bool, ckpt_path: Any
-    ) -> Iterator[Any]:
-        trainer = run.trainer
-        tunes = compat.is_tuning(trainer)
-        fits = trainer.state.fn == TrainerFn.FITTING and not tunes
+    def _surround(self, trainer: Trainer, ckpt_path: Any) -> Iterator[Any]:
+        is_nested = self.meetings.is_in_call
         if self.error:
             raise self.error
-        if self._is_running:
+        if _NOTE in vars(trainer) and not is_nested:
+            with self._call(self._run_of(trainer), ckpt_path) as chosen:
+                yield chosen
+        elif _NOTE in vars(trainer) and (self._ranks.world > 1 or vars(trainer)[_NOTE].run):
             self.refuse(
                 "a callback calls a Trainer that was built outside it. Build that Trainer in the callback."
             )
-        if self.agree_on(f"trainer.{TrainerFn(trainer.state.fn).value}") and (self.export or not fits):
+        elif trainer.state.fn == TrainerFn.FITTING and not is_nested:
+            self.refuse(
+                "the script fits on one device after it has fitted on several. Use the same devices for both."
+            )
+        else:
+            with outside_a_job():
+                yield ckpt_path
+
+    @contextmanager
+    def _call(self, run: Run, ckpt_path: Any) -> Iterator[Any]:
+        trainer, meetings, ranks = run.trainer, self.meetings, run.ranks
+        fits = trainer.state.fn == TrainerFn.FITTING and not compat.is_tuning(trainer)
+        try:
+            is_together = meetings.arrive_at(f"trainer.{TrainerFn(trainer.state.fn).value}")
+        except JobError as error:
+            self.refuse(str(error))
+        if meetings.is_stopping and (self.export or not fits):
             self.error = Stopped()
             raise self.error
-        # Only the first host may have found the file.
-        firsts_path, seed = self._ranks.broadcast((ckpt_path and str(ckpt_path), torch.initial_seed()), 0)
-        self._seed = run.loaders.seed = self._seed if seed == self._last_reseed else seed
-        if fits:
-            self._begin_fit(run, runs_file)
-        # A script that was written for one device expects all the predictions.
-        compat.set_distributes_samplers(trainer, trainer.predicting and knows_ranks and run.loaders.may_split)
-        self._is_running = True
-        try:
-            yield firsts_path
-        except BaseException as error:
-            self.error = None if tunes and not isinstance(error, JobError | Stopped) else error
-            # A fit that has taken no step must not replace the last one's model.
-            is_stopped = isinstance(error, Stopped) and (steps_taken(trainer) or self._fits == 1)
-            # A hook may fail after all the training. The export needs every rank.
-            is_trained = (
-                run.has_ended_training and not isinstance(error, JobError | Stopped) and not run.refusal
-            )
-            if fits and (is_stopped or (is_trained and run.ranks.all_arrive(f"export/{self._calls}"))):
-                self.export = self._make_export(run, files)
-            raise
-        finally:
-            self._is_running, self._seed = False, run.loaders.seed
-            # Within a call, each rank draws its own numbers. The script's next draws must agree again.
-            self._calls += 1
-            seed_all(derive_seed(self._seed, "after", self._calls))
-            self._last_reseed = torch.initial_seed()
-        if fits:
-            self._steps += steps_taken(trainer)
-            self.refusal = run.refusal
-            self.export = None if run.refusal else self._make_export(run, files)
-            files.share()
+        self._calls += 1
+        meetings.follows_first = ranks.acts_as_one_device
+        with ExitStack() as call:
+            if not is_together:
+                call.enter_context(ranks.alone())
+                call.enter_context(compat.without_weight_sync())
+            # Lightning's own start needs the other ranks, where there are any.
+            ranks.peers.are_hidden = ranks.written is Written.FOR_ONE_DEVICE and ranks.world == 1
+            call.callback(self._show_or_hide_ranks, ranks.written)
+            call.enter_context(self._seeds.during_call(run.loaders, ranks, fits))
+            loggers.agree_on_folders(trainer, ranks)
+            earlier = self.export
+            if fits:
+                self._begin_fit(run)
+            # A script that was written for one device expects all the predictions.
+            splits = trainer.predicting and ranks.written is Written.FOR_DDP and run.loaders.may_split
+            if ranks.written is not Written.FOR_ONE_DEVICE or ranks.world > 1:
+                compat.set_distributes_samplers(trainer, splits)
+            files = call.enter_context(CheckpointFiles(run, meetings))
+            call.enter_context(loggers.hiding_progress_bar(trainer, run.worker.job, self._log))
+            meetings.is_in_call = True
+            try:
+                # Only the first host may have found the file.
+                with run.running(ckpt_path if ranks.world == 1 else ranks.broadcast(ckpt_path, 0)) as chosen:
+                    yield chosen
+            except BaseException as error:
+                self._end_with(error, run, files, fits)
+                if fits and earlier and not (self.error or self.export):
+                    ranks.print("Warning: this fit has failed, so the earlier one's model stays exported.")
+                    self.export = earlier
+                raise
+            finally:
+                meetings.is_in_call = False
+            if fits:
+                self._end_fit(run, files)
+            if ranks.acts_as_one_device:
+                loggers.copy_firsts_records(trainer, ranks)
         self._worker.heartbeat.nothing_to_save()
+        if is_together:
+            meetings.leave_call()
 
-    def _begin_fit(self, run: Run, runs_file: Path) -> None:
+    def _begin_fit(self, run: Run) -> None:
         trainer, self.export = run.trainer, None
         for extension in extensions_of(run.worker.job):
             extension.check_model(run.worker.settings, type(trainer.lightning_module))
@@ -183,9 +206,33 @@ class ScriptTrainers:
         run.checkpoints.subfolder, run.steps_before = fit_subfolder(self._fits), self._steps
         if not run.worker.settings.monitor:
             run.best.weights = None
-        if self._ranks.rank == 0 and not runs_file.exists():
-            for logger in trainer.loggers:
-                getattr(logger, "experiment", None)  # this starts its run
-            if any(runs := [compat.tracker_run(logger) for logger in trainer.loggers]):
-                with until_complete(runs_file) as unfinished:
-                    unfinished.write_text(json.dumps(runs))
+        if self._ranks.rank == 0:
+            loggers.note_runs(trainer, run.worker.job, vars(trainer)[_NOTE].number)
+
+    def _end_fit(self, run: Run, files: CheckpointFiles) -> None:
+        self._steps += steps_taken(run.trainer)
+        self.refusal = run.refusal
+        if run.trainer.num_training_batches == 0 and run.trainer.limit_train_batches:
+            self.refusal = JobError("the training data has no samples, or drop_last leaves no batch of them.")
+        try:
+            self.export = None if self.refusal else self._make_export(run, files)
+        except Exception as error:
+            # The script may go on to a fit that can be exported. Only a JobError comes on every rank.
+            if run.ranks.world > 1 and not isinstance(error, JobError):
+                raise
+            self.refusal = error
+
+    def _end_with(self, error: BaseException, run: Run, files: CheckpointFiles, fits: bool) -> None:
+        """The script may catch an error and go on, as a study does with a pruned trial."""
+        is_ours = isinstance(error, JobError | Stopped)
+        is_everywhere = not is_ours and run.ranks.all_arrive(f"error/{self._calls}")
+        if not (is_everywhere or (compat.is_tuning(run.trainer) and not is_ours)):
+            self.error = error
+        if fits:
+            self.refusal = error
+            self._steps += steps_taken(run.trainer)
+        # A fit that has taken no step must not replace the last one's model.
+        is_stopped = isinstance(error, Stopped) and (steps_taken(run.trainer) or self._fits == 1)
+        # A hook may fail after all the training. The export needs every rank.
+        if fits and (is_stopped or (is_everywhere and run.has_ended_training and not run.refusal)):
+            self.export = self._make_export(run, files)

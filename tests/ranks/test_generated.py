@@ -1,0 +1,78 @@
+"""Generated scripts see in a job what they see under stock Lightning. benchmarks/oracle.py tries more."""
+
+import pytest
+
+from support import oracle
+from support.oracle import Verdict, difference, judge, shrink
+from support.programs import FEATURES, Program, feature
+
+pytestmark = pytest.mark.slow
+
+
+def program(features, is_ddp=False):
+    """Its sizes leave a last batch of one sample, or under DDP a short one on every rank."""
+    return Program(is_ddp, (42, 18, 3) if is_ddp else (37, 13, 3), tuple(features.split()))
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_a_seeds_program_gives_the_stock_result_on_one_two_and_three_hosts(seed):
+    assert judge(Program.from_seed(seed)).kind == "same"
+
+
+@pytest.mark.parametrize(
+    ("features", "cluster"),
+    [
+        ("best-checkpoint first-rank-saves csv-logger validation-list metric-computed loss-list", (2, 1)),
+        ("prediction-writer epoch-log-file memory-logger saves-a-checkpoint step-counter loss-total", (2, 2)),
+        ("combined-cycle lazy sparse metric-of-lists class-attribute", (3, 1)),
+        ("schedule-from-length reentrant callback-closure late-validation-array", (3, 1)),
+        (
+            "sized-stream estimated-schedule validation-stream unused metric-never-reset first-rank-tests",
+            (2, 1),
+        ),
+        ("one-cycle kept-checkpoints", (2, 1)),
+        ("rate-finder loss-list", (2, 1)),
+        ("combined-stream gathers-on-one-device log-epoch", (1, 1)),
+    ],
+)
+def test_training_is_shared_and_gives_one_devices_result(features, cluster):
+    assert judge(program(features), [cluster]) == Verdict("same", ran_whole=False)
+
+
+@pytest.mark.parametrize(
+    "features",
+    [
+        "sample-counter stream",
+        "late-collector log-epoch",
+        "step-log-file",
+        "skipped-step",
+        "metric-of-moments",
+        "guarded-all-reduce",
+    ],
+)
+def test_steps_that_cannot_be_shared_run_whole_and_give_one_devices_result(features):
+    assert judge(program(features), [(2, 1)]) == Verdict("same", ran_whole=True)
+
+
+@pytest.mark.parametrize(
+    "features",
+    [
+        "batch-norm gather-objects prediction-parts first-rank-saves ddp-options",
+        "gather-uneven reduce-in-submodule gather-with-gradients",
+    ],
+)
+def test_a_script_for_several_devices_gives_stock_ddps_result(features):
+    assert judge(program(features, is_ddp=True), [(2, 1)]).kind == "same"
+
+
+def test_a_fault_is_found_and_shrunk_to_its_feature(monkeypatch):
+    planted = feature(after='seen["ranks"] = trainer.world_size')
+    monkeypatch.setitem(FEATURES, "planted", planted)
+    verdict = judge(faulty := program("adam planted"), [(2, 1)])
+    assert verdict == Verdict("silent", (2, 1), "the result['ranks'] is 2, and not 1")
+    assert shrink(faulty, verdict)[0].features == ("planted",)
+
+
+@pytest.mark.parametrize("ours", [{"a": [1.0]}, {"a": [1.0, 2.0 + 100 * oracle.TOLERANCE]}, {}, None])
+def test_a_missing_or_other_value_is_a_difference(ours):
+    assert difference(ours, {"a": [1.0, 2.0]})
