@@ -82,7 +82,16 @@ def test_data_hosts_change_no_bit_even_across_interruptions(job):
     second = first.restarted(job, variables=fault("stop", step=15)).interrupt()
     third = second.restarted(job, hosts=["gpu", "gpu", "data"]).succeed()
     assert_same_result(third, job(STOCHASTIC, 2).succeed())
-    assert "batch differs" not in third.log
+    assert "load their own batches" not in third.log
+
+
+@pytest.mark.parametrize("step", [3, 7], ids=["within-an-epoch", "between-epochs"])
+def test_a_hooks_change_to_the_dataset_counts_as_it_does_without_data_hosts(job, step):
+    asked = {"recipe": RECIPES / "extension_cases.py", "model-class": "ChangesItsData", "epochs": 2}
+    variables = {"CHANGE_AT": str(step)}
+    fed = job(asked | DATA_GROUP, ["data", "gpu"], variables=variables).succeed()
+    assert "dataset.noise has changed" in fed.log
+    assert_same_result(fed, job(asked, variables=variables).succeed())
 
 
 def test_the_augmented_autoencoder_is_rehearsed_with_groups(job, tmp_path):
@@ -141,7 +150,7 @@ def test_a_trainers_failure_is_named_on_both_sides(job, action, words):
 
 def test_a_dataset_that_differs_on_the_data_hosts_is_noticed(job, tmp_path):
     started = with_data_fault(job, "differ")
-    assert started.wait() == [0, 0] and started.log.count("the data hosts' batch differs") == 1
+    assert started.wait() == [1, 1] and "the data hosts' batch differs" in started.hosts[0].failure
     made = job(
         STOCHASTIC | DATA_GROUP, ["data", "gpu"], {"train": listing(tmp_path / "train", range(8), range(9))}
     )

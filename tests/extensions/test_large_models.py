@@ -8,6 +8,7 @@ import lightning as L
 import numpy as np
 import pytest
 import torch
+from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_byoc import load_model
 from lightning_byoc.checkpoints.file_names import checkpoints_in, shard_name
@@ -25,14 +26,18 @@ def large(model, batch_size, **more):
     return recipe | {"batch-size": batch_size, "epochs": 2} | more
 
 
-def stock(model, epochs=2, **arguments):
+def stock(model, epochs=2, shuffles=False, **arguments):
     """The same model in one process with no container, at a batch size of 8."""
     classes = runpy.run_path(RECIPES / "large_models.py")
     torch.manual_seed(0)
     module = classes[model]()
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
     trainer = L.Trainer(accelerator="cpu", max_epochs=epochs, num_sanity_val_steps=0, **quiet, **arguments)
-    trainer.fit(module, classes["Data"](8))
+    data = classes["Data"](8)
+    if shuffles:  # as the sampler does that Lightning gives to a script for several devices
+        samples = data.train_dataloader().dataset
+        data.train_dataloader = lambda: DataLoader(samples, 8, sampler=DistributedSampler(samples, 1, 0))
+    trainer.fit(module, data)
     return module
 
 
@@ -88,7 +93,7 @@ def test_tensor_parallel_replicas_train_one_model_and_resume_under_ddp(job, shar
 
 def test_a_script_with_model_parallel_strategy_runs_and_its_model_loads_on_one_device(job):
     done = job(script("large_models.py") | {"sagemaker_submit_directory": RECIPES}, 2).succeed()
-    expected, tokens = stock("TensorParallel"), torch.arange(5)[None]
+    expected, tokens = stock("TensorParallel", shuffles=True), torch.arange(5)[None]
     assert_weights_match(done, expected)
     torch.testing.assert_close(load_model(done.model_dir)(tokens), expected(tokens), atol=1e-4, rtol=0)
 

@@ -91,6 +91,8 @@ def test_a_job_for_the_retired_library_runs_as_a_pipeline(job):
         (PIPELINE | {"model-class": "LooseWeight"}, 2, "needs 'gain' in one stage, and it is in none"),
         (PIPELINE | {"model-class": "BetweenLayers"}, 2, "differs before layer 2, a Identity"),
         (PIPELINE | {"model-class": "Penalised"}, 2, "the last stage, which does not hold 'net.0.weight'"),
+        (PIPELINE | {"model-class": "OtherStages"}, 2, "but they compute something else"),
+        (PIPELINE | {"model-class": "KeepsItsLosses"}, 2, "KeepsItsLosses.losses differs between the ranks"),
         (PIPELINE | {"partitions": 4}, 4, "partitions is 4, but pipeline_stages() gives 3"),
         (PIPELINE, 3, "does not divide 3 rank(s): 3 host(s) x 1 process(es). Use 2 or 4 ranks"),
         (PIPELINE | {"microbatches": 3}, 2, "Use a batch size of 6 or 9, or microbatches of [1, 2, 4, 8]"),

@@ -46,6 +46,28 @@ class WrappedStages(probe.Model):
         return [nn.Sequential(self.net[0], nn.ReLU()), self.net[4]]
 
 
+class OtherStages(WrappedStages):
+    def pipeline_stages(self):
+        return [nn.Sequential(self.net[0], nn.Tanh()), self.net[4]]
+
+
+class KeepsItsLosses(probe.Model):
+    def on_train_start(self):
+        self.losses = []
+
+    def training_step(self, batch):
+        self.losses.append((loss := super().training_step(batch)).item())
+        return loss
+
+
+class ChangesItsData(probe.Model):
+    """It changes its dataset after the step that CHANGE_AT names."""
+
+    def on_train_batch_end(self, *_):
+        if self.global_step == int(os.environ["CHANGE_AT"]):
+            self.trainer.train_dataloader.dataset.noise = 0.5
+
+
 class Penalised(probe.Model):
     def training_step(self, batch):
         return super().training_step(batch) + sum(weights.abs().sum() for weights in self.parameters())

@@ -45,6 +45,9 @@ class ModelParallelBase(SampleWeightedDDP):
     splits_model = True
     _is_split = _has_gathered = False
 
+    def _can_skip_training_step(self) -> bool:
+        return False
+
     @abstractmethod
     def _split(self, pager: WeightPager) -> None:
         """Keep this rank's part of the model. Any use of a weight pages it in, on every rank at once."""
@@ -106,9 +109,6 @@ class ModelParallelBase(SampleWeightedDDP):
         if shares_batches and not isinstance(loader, IndexedLoader):
             raise JobError(f"strategy={name} needs its data as a DataLoader over a map-style dataset.")
         return loader
-
-    def _can_skip_training_step(self) -> bool:
-        return False
 
     # Weights and optimizer state
 

@@ -14,9 +14,10 @@ from typing import Any
 import torch
 import zmq
 
-from lightning_byoc.data.batches import BatchRequest, Loaded
+from lightning_byoc.data.batches import BatchRequest, BatchRequests, Loaded
 from lightning_byoc.data.loaders import IndexedLoader
 from lightning_byoc.extensions.data_hosts.codec import Codec
+from lightning_byoc.extensions.data_hosts.dataset_watch import DatasetWatch
 from lightning_byoc.runtime import device
 from lightning_byoc.runtime.distributed import DistContext
 from lightning_byoc.runtime.protocols import JobLoader
@@ -43,7 +44,6 @@ class DataHostClient:
         for endpoint in endpoints[first:] + endpoints[:first]:
             self._socket.connect(endpoint)
         self._numbers, self._job_id = itertools.count(), ranks.cluster.job_id.encode()
-        self._compared = ranks.rank != 0
 
     def take_over(self, loader: JobLoader, made_in_epoch: int) -> None:
         """The data hosts call `train_dataloader` as it was called here, in the same epoch."""
@@ -51,9 +51,16 @@ class DataHostClient:
             raise JobError("data-group needs the train data as a DataLoader over a map-style dataset.")
         about = {"made_in_epoch": made_in_epoch, "size": loader.order.size}
         pin = loader.original.pin_memory and device.has_gpu()
-        loader.load = lambda requests: self._load(
-            iter(requests), loader.batches.__getitem__, about | {"epoch": loader.epoch}, pin
-        )
+        watch, by_itself = DatasetWatch(loader), loader.load
+
+        def load(requests: BatchRequests) -> Iterator[Loaded]:
+            if watch.has_changed():
+                return by_itself(requests)
+            return self._load(
+                iter(requests), loader.batches.__getitem__, about | {"epoch": loader.epoch}, pin, watch
+            )
+
+        loader.load = load
 
     def _load(
         self,
@@ -61,6 +68,7 @@ class DataHostClient:
         locally: Callable[[BatchRequest], Loaded],
         about: dict[str, Any],
         pin: bool,
+        watch: DatasetWatch,
     ) -> Iterator[Loaded]:
         """`about` tells the data hosts which loader is meant."""
         codec, ordered, arrived = Codec(pin), deque[tuple[bytes, BatchRequest]](), dict[bytes, Any]()
@@ -74,6 +82,9 @@ class DataHostClient:
                 self._socket.send_multipart([self._job_id, number, encoded])
             if not ordered:
                 return
+            if own is not None and watch.has_changed_in_epoch(is_last=len(ordered) == 1):
+                yield from map(locally, itertools.chain((request for _, request in ordered), requests))
+                return
             number, request = ordered.popleft()
             # The first batch is loaded here too. It shows the codec which classes a batch is made of.
             if is_first := own is None:
@@ -85,13 +96,14 @@ class DataHostClient:
                 if answered.bytes in arrived:
                     arrived[answered.bytes] = frames
             batch = codec.decode(arrived.pop(number))
-            if is_first and not self._compared and not _alike(batch, own[0]):
-                self._compared = True
-                print(
-                    "Warning: the data hosts' batch differs from the one this host loads. The dataset "
-                    "depends on more than the index and the random generators, or the files differ.",
-                    flush=True,
+            # A transform with an unseeded generator of its own never gives the same batch twice.
+            if is_first and not _alike(batch, own[0]) and _alike(locally(request)[0], own[0]):
+                raise JobError(
+                    "the data hosts' batch differs from the one that this host loads. The dataset depends "
+                    "on what only a training host has, or the files differ. Leave out data-group."
                 )
+            if is_first:
+                watch.look()  # loading may have filled a cache
             yield batch, request.weight.samples, request.weight.total
 
 

@@ -1,9 +1,9 @@
 """FSDP2, applied to a model's child modules from outside."""
 
-import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
+from time import monotonic
 from typing import Any
 
 import torch.distributed as dist
@@ -63,10 +63,8 @@ class FSDP2Strategy(DTensorStrategy):
     def _time_gathering(self, unit: nn.Module) -> None:
         """FSDP's own hook, which waits for the other ranks' shards, runs between these two."""
         stopwatch, began = self._ranks.stopwatch, [0.0]
-        unit.register_forward_pre_hook(lambda *_: began.__setitem__(0, time.monotonic()), prepend=True)
-        unit.register_forward_pre_hook(
-            lambda *_: stopwatch.waited(Part.OTHER_RANKS, time.monotonic() - began[0])
-        )
+        unit.register_forward_pre_hook(lambda *_: began.__setitem__(0, monotonic()), prepend=True)
+        unit.register_forward_pre_hook(lambda *_: stopwatch.waited(Part.OTHER_RANKS, monotonic() - began[0]))
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         return self._gathering(partial(super().training_step, *args, **kwargs))

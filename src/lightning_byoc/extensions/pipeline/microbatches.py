@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from lightning.pytorch.utilities import move_data_to_device
 from lightning.pytorch.utilities.data import extract_batch_size
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
@@ -43,6 +44,7 @@ class Microbatches:
     ) -> None:
         self._stages, self._ranks, self._group, self._device = stages, ranks, group, device
         self._example: Any = None
+        self._is_checked = False
         self._own = stages.modules[ranks.model_parallel_rank]
         self._count = max(options.microbatches or 0, ranks.model_parallel_size)
         count = ranks.model_parallel_size
@@ -112,6 +114,13 @@ class Microbatches:
             dist.broadcast(values[-1], first + stage, self._group)
         return values
 
+    def _on_stage(self, stage: int, compute: Callable[[], Any]) -> Any:
+        box = [move_data_to_device(compute(), "cpu") if stage == self._ranks.model_parallel_rank else None]
+        dist.broadcast_object_list(
+            box, self._ranks.rank - self._ranks.model_parallel_rank + stage, self._group
+        )
+        return move_data_to_device(box[0], self._device)
+
     def _input_of(self, step: Step, microbatch: Any, seed: int) -> Tensor:
         handed = []
 
@@ -127,12 +136,17 @@ class Microbatches:
 
     def _make_schedule(self, _shape: torch.Size, _dtype: torch.dtype) -> Any:
         # In eval mode, because a resumed job does this at another step, and so it must change nothing.
-        modes = {module: module.training for module in self._own.modules()}
+        modes = {
+            it: it.training for part in (self._stages.model, *self._stages.modules) for it in part.modules()
+        }
         with torch.no_grad(), self._seeded(0):
-            self._own.eval()
-            values = [
-                torch.empty(it.shape, dtype=it.dtype, device="meta") for it in self.relay(self._example)
-            ]
+            for module in modes:
+                module.training = False
+            relayed = self.relay(self._example)
+            if not self._is_checked:
+                self._is_checked = True
+                self._stages.check_against_forward(relayed[0], relayed[-1], self._on_stage)
+            values = [torch.empty(it.shape, dtype=it.dtype, device="meta") for it in relayed]
         for module, mode in modes.items():
             module.training = mode
         # Autocast has cached weights that know nothing of gradients.

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from lightning_byoc.compat.patching import patch_method
@@ -17,6 +18,8 @@ from lightning_byoc.extensions._model_parallel import has_weights
 from lightning_byoc.sagemaker.failure import JobError
 
 _RULE = "strategy=pipeline needs each step to pass one tensor through pipeline_stages(), in order"
+# Runs a function on one stage, and gives its result to all of them.
+OnStage = Callable[[int, Callable[[], Any]], Any]
 
 
 class Stages:
@@ -31,6 +34,7 @@ class Stages:
         layers = [layer for stage in listed for layer in _layers(stage)]
         # Layers that the model does not hold itself cannot be met in its steps. Its `forward` can.
         self._links = layers if set(layers) <= set(model.modules()) else [model]
+        self.model = model
         self._position = 0
         self._output: Any = None
         self._computing = False
@@ -50,6 +54,34 @@ class Stages:
                 raise self._broken("it does something of its own") from error
         if self._position:
             raise self._broken("it stops")
+
+    def check_against_forward(self, inputs: Tensor, output: Tensor, on_stage: OnStage) -> None:
+        """Stages that stand in for `forward` must compute what it does. Every stage must call this."""
+        if self._links != [self.model]:
+            return
+
+        def call(module: nn.Module, stage: int, *arguments: Any, **named: Any) -> Any:
+            compute = partial(type(module).forward, module, *arguments, **named)
+            if self._computing:
+                return compute()
+            self._computing = True
+            result = on_stage(stage, compute)
+            self._computing = False
+            return result
+
+        with ExitStack() as patches:
+            for path, module in self.model.named_modules():
+                holders = {stage for name, stage in self.owners.items() if name.startswith(f"{path}.")}
+                if len(holders) == 1:
+                    patches.enter_context(patch_method(module, "forward", partial(call, module, *holders)))
+            expected = self.model.forward(inputs.clone())
+        tolerance = torch.finfo(output.dtype).eps ** 0.5
+        is_alike = isinstance(expected, Tensor) and expected.shape == output.shape
+        if not (is_alike and torch.allclose(expected.to(output.dtype), output, tolerance, tolerance)):
+            raise JobError(
+                "pipeline_stages() holds a layer that the model does not, so its stages stand in for "
+                "forward, but they compute something else. Make them the same, or return only its own layers."
+            )
 
     def _call(
         self, module: nn.Module, compute: Callable[[Tensor], Tensor], *inputs: Any, **named: Any
