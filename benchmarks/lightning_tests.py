@@ -21,6 +21,8 @@ PARTS = (
 SCRIPT = "import sys, pytest\nif __name__ == '__main__':\n    pytest.main(sys.argv[1:])\n"
 # Lightning's settings insist on the markers of plugins that the tests can do without.
 OPTIONS = ["-o", "addopts=", "-p", "no:cacheprovider", "-q", "-rpfE", "--tb=short", "--timeout=60"]
+# These start two ranks of their own for each case, so they say nothing about one rank.
+OPTIONS += ["--ignore-glob=*/test_spike.py"]
 
 
 def passing(tests: Path, launcher: list[str], log: Path) -> set[str]:
