@@ -59,6 +59,8 @@ def test_steps_that_cannot_be_shared_run_whole_and_give_one_devices_result(featu
     [
         "batch-norm gather-objects prediction-parts first-rank-saves ddp-options",
         "gather-uneven reduce-in-submodule gather-with-gradients",
+        "batch-norm weight-averaging",
+        "batch-norm manual-every-other",
     ],
 )
 def test_a_script_for_several_devices_gives_stock_ddps_result(features):

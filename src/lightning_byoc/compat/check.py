@@ -29,7 +29,8 @@ PRIVATE_NAMES: list[tuple[str, list[Any] | None, str]] = [
         "epoch_loop.reset epoch_loop.on_run_start epoch_loop.on_advance_end epoch_loop._results "
         "epoch_loop._broadcast_sigterm_tensor epoch_loop._should_check_val_fx "
         "epoch_loop.val_loop.setup_data epoch_loop.val_loop.on_run_end epoch_loop.val_loop._results "
-        "epoch_loop.val_loop._max_batches epoch_loop.automatic_optimization._training_step",
+        "epoch_loop.val_loop.on_run_start epoch_loop.val_loop._max_batches "
+        "epoch_loop.automatic_optimization._training_step",
     ),
     ("lightning.pytorch.loops:_FitLoop", None, "skip done"),
     (
@@ -41,7 +42,11 @@ PRIVATE_NAMES: list[tuple[str, list[Any] | None, str]] = [
     ),
     ("lightning.pytorch.trainer.trainer:_CheckpointConnector", [None], "_loaded_checkpoint"),
     ("lightning.pytorch.trainer.trainer:_ResultCollection", None, "log metrics reset"),
-    ("torch.nn.parallel:DistributedDataParallel", None, "_sync_buffers _remove_autograd_hooks"),
+    (
+        "torch.nn.parallel:DistributedDataParallel",
+        None,
+        "_sync_buffers _remove_autograd_hooks will_sync_module_buffers",
+    ),
     ("torch.utils.data:DataLoader", [[]], "_iterator _get_iterator"),
     ("lightning.pytorch.utilities.combined_loader", None, "_shutdown_workers_and_reset_iterator"),
     ("torchmetrics:MeanMetric", [], "_sync_dist _update_count _forward_cache _reduce_states _reductions"),

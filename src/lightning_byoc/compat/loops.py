@@ -1,6 +1,7 @@
 """Training loops that go on from the exact batch, and the place that a loop has reached."""
 
 import math
+import warnings
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
@@ -48,7 +49,14 @@ class EpochLoop(_TrainingEpochLoop):
     resumes = False
 
     def reset(self) -> None:
-        if not self.resumes:
+        if self.resumes:
+            return
+        if self.restarting and all(map(_restores_itself, loaders_in_use(self.trainer, training=True))):
+            # Lightning sees the job's readers, and not that the streams behind them resume.
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", ".*your dataloader is not resumable")
+                super().reset()
+        else:
             super().reset()
 
     def on_run_start(self, data_fetcher: Any) -> None:
@@ -134,7 +142,7 @@ class FitLoop(_FitLoop):
 
     def _stateful_streams(self) -> list[Any]:
         loaders = loaders_in_use(self.trainer, training=True)
-        return [it.original for it in loaders if getattr(it, "restores_itself", False) is True]
+        return [it.original for it in loaders if _restores_itself(it)]
 
     def on_run_start(self) -> None:
         super().on_run_start()
@@ -150,6 +158,12 @@ class EvaluationLoop(_EvaluationLoop):
         with self.hooks.making_evaluation_loaders():
             super().setup_data()
         _show_views(self)
+
+    def on_run_start(self) -> None:
+        """The start hooks may swap buffers in, as weight averaging does, so the strategy comes after them."""
+        super().on_run_start()
+        if not self.trainer.testing:
+            self.trainer.strategy.before_validation_steps()
 
     def on_run_end(self) -> list[dict[str, Any]]:
         """Shared values are reduced after the last loader, so Lightning would list all of them under each."""
@@ -176,6 +190,10 @@ class _MaySkipSteps(_AutomaticOptimization):
         output = _call_strategy_hook(self.trainer, "training_step", *kwargs.values())
         self.trainer.strategy.post_training_step()
         return self.output_result_cls.from_training_step_output(output, self.trainer.accumulate_grad_batches)
+
+
+def _restores_itself(loader: Any) -> bool:
+    return getattr(loader, "restores_itself", False) is True
 
 
 def install_loops(trainer: Trainer, hooks: LoopHooks) -> None:

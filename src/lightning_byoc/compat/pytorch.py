@@ -21,6 +21,11 @@ def time_buffer_exchange(model: DistributedDataParallel, timed: Callable[..., An
     vars(model)["_sync_buffers"] = partial(timed, model._sync_buffers)
 
 
+def syncs_buffers_next(model: Any) -> bool:
+    """Not with `broadcast_buffers=False`, after a manual step, or while gradients accumulate."""
+    return bool(model.will_sync_module_buffers())
+
+
 def release_ddp(model: DistributedDataParallel) -> None:
     """A wrapper that is being replaced would go on exchanging gradients until it was collected."""
     model._remove_autograd_hooks()

@@ -110,6 +110,9 @@ class JobSteps(Strategy):
         self._metrics.record_loss(output)
         return output
 
+    def before_validation_steps(self) -> None:
+        """Every start hook of a validation has run."""
+
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
         return self._evaluate(super().validation_step, *args, **kwargs)
 

@@ -19,7 +19,12 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import LBFGS
 
 from lightning_byoc.compat.patching import blank, patch_method
-from lightning_byoc.compat.pytorch import fix_gradient_buckets, release_ddp, time_buffer_exchange
+from lightning_byoc.compat.pytorch import (
+    fix_gradient_buckets,
+    release_ddp,
+    syncs_buffers_next,
+    time_buffer_exchange,
+)
 from lightning_byoc.compat.trainer import ROUTINE_BARRIERS
 from lightning_byoc.runtime.collectives import meet, package_of, users_line
 from lightning_byoc.runtime.distributed import Written, broadcast_buffers
@@ -239,9 +244,10 @@ class SampleWeightedDDP(JobSteps, DDPStrategy):
 
     # Evaluation
 
-    def on_validation_start(self) -> None:
-        # All ranks must score the weights that rank 0 would export, running statistics included.
-        if self._ranks.world > 1:
+    def before_validation_steps(self) -> None:
+        """All ranks score rank 0's running statistics, unless a script's own DDP would not."""
+        is_stock = self._ranks.written is Written.FOR_DDP and isinstance(self.model, DistributedDataParallel)
+        if self._ranks.world > 1 and (not is_stock or syncs_buffers_next(self.model)):
             broadcast_buffers(self._module, 0)
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:

@@ -103,7 +103,7 @@ class PipelineStrategy(ModelParallelBase):
         with self._stages.standing_in(lambda inputs: self._microbatches.relay(inputs)[-1]):
             return super()._evaluate(step, *args, **kwargs)
 
-    def on_validation_start(self) -> None:
+    def before_validation_steps(self) -> None:
         stage = self._ranks.model_parallel_rank
         broadcast_buffers(self._stages.modules[stage], stage, self._dp_group)
 
