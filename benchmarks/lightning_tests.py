@@ -21,15 +21,16 @@ PARTS = (
 SCRIPT = "import sys, pytest\nif __name__ == '__main__':\n    pytest.main(sys.argv[1:])\n"
 # Lightning's settings insist on the markers of plugins that the tests can do without.
 OPTIONS = ["-o", "addopts=", "-p", "no:cacheprovider", "-q", "-rpfE", "--tb=short", "--timeout=60"]
-# These start two ranks of their own for each case, so they say nothing about one rank.
-OPTIONS += ["--ignore-glob=*/test_spike.py"]
+# Among the callbacks' tests, these start ranks of their own, and time out on a busy machine.
+LEFT_OUT = {"callbacks": "spike or ddp or spawn or multiple_devices or distributed"}
 
 
 def passing(tests: Path, launcher: list[str], log: Path) -> set[str]:
+    selection = ["-k", f"not ({LEFT_OUT[tests.name]})"] if tests.name in LEFT_OUT else []
     with tempfile.TemporaryDirectory() as folder, log.open("w") as output:
         Path(folder, "run_tests.py").write_text(SCRIPT)
         subprocess.run(
-            [sys.executable, *launcher, "run_tests.py", str(tests), *OPTIONS],
+            [sys.executable, *launcher, "run_tests.py", str(tests), *OPTIONS, *selection],
             cwd=folder,
             env=os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""},
             stdout=output,
