@@ -182,10 +182,17 @@ class StreamLoader(Loader):
         if self._turns > 1:
             is_dropped = not read or (self._drops_last and len(read) < self._turns)
             return None if is_dropped else BatchWeight(samples, sum(count for _, count in read))
-        total, active = self.ranks.all_reduce_sum(samples, samples > 0)
+        total, active, doubts = self.ranks.all_reduce_sum(samples, samples > 0, not self._is_true(samples))
         # Without a true count, the ranks weigh the same, as they do under plain DDP.
-        share = None if self._is_counted or not total else bool(samples) / active
+        share = bool(samples) / active if doubts and total else None
         return BatchWeight(samples, int(total), share) if total else None
+
+    def _is_true(self, samples: int) -> bool:
+        """A guessed count is confirmed if the job's own sampler deals this rank batches of that size."""
+        if self._is_counted or not self.order:
+            return self._is_counted
+        size = self.source.batch_size
+        return samples in (0, size, len(self.source.sampler) % size)
 
     def _state(self) -> Any:
         return copy.deepcopy(self.source.state_dict())
