@@ -108,6 +108,8 @@ class Hooks:
     def after_start_hooks(self):
         pass
 
+    before_validation_steps = after_start_hooks
+
     def before_first_batch(self):
         self.events.append("begin")
 

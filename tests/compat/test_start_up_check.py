@@ -11,7 +11,7 @@ from support import PROBE, REPOSITORY
 
 # These loggers need their trackers installed. The names are read before they are set, which fails loudly.
 READ_FIRST = {"_run_id", "_id"}
-OUR_OWN = {"is_stock", "saves_streams", "_stateful_streams"}
+OUR_OWN = {"_validates", "is_stock", "saves_streams", "_stateful_streams"}
 
 
 def overridden_names(tree):

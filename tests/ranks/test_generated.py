@@ -60,11 +60,16 @@ def test_steps_that_cannot_be_shared_run_whole_and_give_one_devices_result(featu
         "batch-norm gather-objects prediction-parts first-rank-saves ddp-options",
         "gather-uneven reduce-in-submodule gather-with-gradients",
         "batch-norm weight-averaging",
-        "batch-norm manual-every-other",
+        "batch-norm manual-every-other two-validations metric-object",
     ],
 )
 def test_a_script_for_several_devices_gives_stock_ddps_result(features):
     assert judge(program(features, is_ddp=True), [(2, 1)]).kind == "same"
+
+
+def test_a_loader_with_its_own_iterator_weighs_an_uneven_last_batch_by_its_samples():
+    uneven = Program(False, (44, 7, 2), ("loader-subclass", "two-validations", "metric-object"))
+    assert judge(uneven, [(3, 1)]) == Verdict("same", ran_whole=False)
 
 
 def test_a_fault_is_found_and_shrunk_to_its_feature(monkeypatch):

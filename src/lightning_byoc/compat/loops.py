@@ -40,6 +40,8 @@ class LoopHooks(Protocol):
 
     def after_batch(self, validation_is_next: bool) -> None: ...
 
+    def before_validation_steps(self) -> None: ...
+
     def finish_resume(self) -> None: ...
 
 
@@ -47,6 +49,7 @@ class EpochLoop(_TrainingEpochLoop):
     hooks: LoopHooks
     # Set while the checkpoint's unfinished epoch has yet to be entered.
     resumes = False
+    _validates: bool | None = None
 
     def reset(self) -> None:
         if self.resumes:
@@ -74,7 +77,10 @@ class EpochLoop(_TrainingEpochLoop):
 
     def on_advance_end(self, data_fetcher: Any) -> None:
         """The batch is fully counted here, and its validation has not begun."""
-        self.hooks.after_batch(self._should_check_val_fx(data_fetcher))
+        decided = self.trainer.should_stop, self._should_check_val_fx(data_fetcher)
+        self.hooks.after_batch(decided[1])
+        # A clock may decide on validation, so a second look could give another answer.
+        self._validates = decided[1] if self.trainer.should_stop == decided[0] else None
         super().on_advance_end(data_fetcher)
 
     def _broadcast_sigterm_tensor(self) -> None:
@@ -82,6 +88,9 @@ class EpochLoop(_TrainingEpochLoop):
 
     def _should_check_val_fx(self, data_fetcher: Any) -> bool:
         """Validate where max-steps ends an epoch too, or its last steps could never be the best."""
+        decided, self._validates = self._validates, None
+        if decided is not None:
+            return decided
         if self.hooks.validates_at_max_steps and self.global_step >= self.max_steps > 0:
             return bool(self.trainer.enable_validation)
         return super()._should_check_val_fx(data_fetcher)
@@ -160,10 +169,10 @@ class EvaluationLoop(_EvaluationLoop):
         _show_views(self)
 
     def on_run_start(self) -> None:
-        """The start hooks may swap buffers in, as weight averaging does, so the strategy comes after them."""
+        """The start hooks may swap buffers in, as weight averaging does, so sharing those comes after."""
         super().on_run_start()
         if not self.trainer.testing:
-            self.trainer.strategy.before_validation_steps()
+            self.hooks.before_validation_steps()
 
     def on_run_end(self) -> list[dict[str, Any]]:
         """Shared values are reduced after the last loader, so Lightning would list all of them under each."""

@@ -1,7 +1,7 @@
 """Where `self.log` puts its values, and the state of torchmetrics objects."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from itertools import zip_longest
 from typing import Any, Protocol, cast
 
@@ -140,6 +140,17 @@ def restore_metric(metric: Metric, states: list[dict[str, Any]]) -> None:
         for name, it in metric.metric_state.items()
     )
     metric._update_count = max(metric._update_count, 1) * is_used
+
+
+@contextmanager
+def holding_state(metric: Metric, state: dict[str, Any] | None) -> Iterator[None]:
+    """Within this, the metric computes from an earlier state, if one is given."""
+    usual = {} if state is None else metric.metric_state | {"_computed": None}
+    vars(metric).update(usual | (state or {}))
+    try:
+        yield
+    finally:
+        vars(metric).update(usual)
 
 
 def updates_of(metric: Metric) -> int:

@@ -14,8 +14,10 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_byoc.checkpoints.consistency import check_finite, stops_when_diverged
+from lightning_byoc.compat.loops import evaluates_in_turn
 from lightning_byoc.compat.metrics import (
     exchanging_complete_state,
+    holding_state,
     restore_metric,
     restore_stock_totals,
     stock_totals,
@@ -45,6 +47,8 @@ class MetricAggregator:
         self.evaluation = LoggedValues(False, self._weight)
         # The torchmetrics objects that have been logged, by their names in the log.
         self.logged_metrics: dict[str, Metric] = {}
+        # Their states at the end of each evaluation loader, which is when Lightning computes them.
+        self._after_loaders: list[dict[int, StateDict]] = []
         # What a logged value counts for. With None, it counts for the samples of the current batch.
         self._fixed_weight: int | None = 1
         # The epoch's results as the job reports them, which include values that were logged on steps only.
@@ -78,9 +82,13 @@ class MetricAggregator:
     # Steps
 
     def begin_evaluation(self) -> None:
+        self._after_loaders = []
         self._fixed_weight = 1
 
-    def begin_batch(self) -> None:
+    def begin_batch(self, dataloader_idx: int) -> None:
+        if not self.trainer.training and not self.evaluation.is_stock and evaluates_in_turn(self.trainer):
+            while len(self._after_loaders) < dataloader_idx:
+                self._after_loaders.append({id(it): _state_of(it) for it in self.torchmetrics().values()})
         self._fixed_weight = None
         self._current.step.clear()
         self.evaluation.step_values.clear()
@@ -101,9 +109,7 @@ class MetricAggregator:
         """torchmetrics objects forget what they are given within this, if the batch has no weight."""
         may_be_filler = self.loaders.model_fetches or not self._samples
         metrics = self.torchmetrics().values() if may_be_filler else ()
-        before = [
-            (metric, {name: _copy(it) for name, it in metric.metric_state.items()}) for metric in metrics
-        ]
+        before = [(metric, _state_of(metric)) for metric in metrics]
         try:
             yield
         finally:
@@ -225,7 +231,10 @@ class MetricAggregator:
         """As in Lightning, a metric that computes None is left out."""
         if not logged.is_stock:
             self._cleanup.callback(metric.reset)
-            return {} if (value := metric.compute()) is None else {name: float(value)}
+            loader = int(name.partition("/dataloader_idx_")[2] or len(self._after_loaders))
+            earlier = self._after_loaders[loader:] if logged is self.evaluation else []
+            with holding_state(metric, earlier[0].get(id(metric)) if earlier else None):
+                return {} if (value := metric.compute()) is None else {name: float(value)}
         # Lightning computes and resets it too, and raises what there is to raise.
         with suppress(Exception), warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -278,5 +287,7 @@ class MetricAggregator:
             )
 
 
-def _copy(state: Any) -> Any:
-    return state.clone() if isinstance(state, Tensor) else list(state)
+def _state_of(metric: Metric) -> StateDict:
+    return {
+        name: it.clone() if isinstance(it, Tensor) else list(it) for name, it in metric.metric_state.items()
+    }

@@ -293,6 +293,9 @@ class Run(Callback):
         self._metrics.begin_evaluation()
         self.checkpoints.begin_evaluation()
 
+    def before_validation_steps(self) -> None:
+        self.strategy.before_validation_steps()
+
     def on_validation_batch_start(
         self, _trainer: Any, _model: Any, _batch: Any, _index: int, dataloader_idx: int = 0
     ) -> None:
@@ -340,7 +343,7 @@ class Run(Callback):
     def _begin_batch(self, dataloader_idx: int) -> None:
         self.worker.heartbeat.beat()
         self.loaders.select(dataloader_idx)
-        self._metrics.begin_batch()
+        self._metrics.begin_batch(dataloader_idx)
         self._sharing.before_step()
 
     def _end_epoch(self, split: str) -> None:

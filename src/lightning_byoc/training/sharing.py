@@ -171,6 +171,8 @@ class Sharing:
             and not (trainer.sanity_checking or self._loaders.trains_whole)
             and not ranks.has_learnt(Lesson.WHOLE_VALIDATION)
             and loops.evaluates_in_turn(trainer)
+            # Lightning computes a metric after each loader, and the ranks merge it only after the last.
+            and not (len(loops.evaluation_loaders(trainer)) > 1 and self._metrics.torchmetrics())
             and all(isinstance(it, IndexedLoader) for it in loops.evaluation_loaders(trainer))
         )
 
