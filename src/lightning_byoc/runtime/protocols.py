@@ -35,6 +35,9 @@ class JobStrategy(Protocol):
     def full_model(self, weights: StateDict) -> AbstractContextManager[None]:
         """Within this, rank 0 can use the complete model alone, with the weights that it has loaded."""
 
+    def before_validation_steps(self) -> None:
+        """Share the buffers that a validation scores. Its start hooks have run."""
+
     def any_in_step(self, flag: bool) -> bool:
         """Whether the flag is set on any rank that must run this evaluation step with this one."""
 
