@@ -208,7 +208,7 @@ def _restores_itself(loader: Any) -> bool:
 def install_loops(trainer: Trainer, hooks: LoopHooks) -> None:
     extend(trainer.fit_loop, FitLoop, hooks=hooks)
     extend(trainer.fit_loop.epoch_loop, EpochLoop, hooks=hooks)
-    for loop in _evaluation_loops(trainer):
+    for loop in evaluation_loops(trainer):
         extend(loop, EvaluationLoop, hooks=hooks)
 
 
@@ -219,11 +219,11 @@ def allow_skipped_steps(trainer: Trainer) -> None:
 
 def combined_loaders(trainer: Trainer) -> Iterable[Any]:
     """Each may be the user's own CombinedLoader, in which Lightning has put the job's loaders."""
-    loops: list[Any] = [trainer.fit_loop, *_evaluation_loops(trainer)]
+    loops: list[Any] = [trainer.fit_loop, *evaluation_loops(trainer)]
     return [loop._combined_loader for loop in loops if loop._combined_loader is not None]
 
 
-def _evaluation_loops(trainer: Trainer) -> list[_EvaluationLoop]:
+def evaluation_loops(trainer: Trainer) -> list[_EvaluationLoop]:
     return [trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop]
 
 

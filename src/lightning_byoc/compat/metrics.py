@@ -12,6 +12,7 @@ from lightning.pytorch.utilities import move_data_to_device
 from torchmetrics import Metric
 from torchmetrics.utilities.data import dim_zero_max, dim_zero_min, dim_zero_sum
 
+from lightning_byoc.compat.loops import evaluation_loops
 from lightning_byoc.compat.patching import extend, patch_method
 
 # What a torchmetrics object keeps for itself, besides its states.
@@ -73,9 +74,8 @@ class _Results(_ResultCollection):
 
 
 def redirect_logging(trainer: Trainer, training: LogSink, evaluation: LogSink) -> None:
-    epoch_loop = trainer.fit_loop.epoch_loop
-    extend(epoch_loop._results, _Results, sink=training)
-    for loop in (epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
+    extend(trainer.fit_loop.epoch_loop._results, _Results, sink=training)
+    for loop in evaluation_loops(trainer):
         extend(loop._results, _Results, sink=evaluation)
 
 
