@@ -46,7 +46,7 @@ def distribute(loader: Any, split: str, how: Distribution, is_whole: bool) -> Lo
     training = split == "train"
     job, settings, ranks, seed = how.job, how.settings, how.ranks, how.seed
     # Nothing that stock Lightning runs on one device is refused there.
-    is_stock = ranks.written is Written.FOR_ONE_DEVICE and ranks.world == 1
+    is_stock = ranks.is_one_device
 
     def stream(source: Any) -> Loader:
         made = StreamLoader(source, ranks, training, how.rank_seed, host_folders(job))

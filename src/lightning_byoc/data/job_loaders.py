@@ -15,7 +15,7 @@ from lightning_byoc.compat.trainer import distributes_samplers
 from lightning_byoc.data.batches import BatchWeight
 from lightning_byoc.data.distribute import Distribution, distribute
 from lightning_byoc.data.loaders import IndexedLoader, Loader
-from lightning_byoc.data.sharding import sharded_kinds
+from lightning_byoc.data.sharding import hosts_hold_shards
 from lightning_byoc.data.stream_loader import StreamLoader
 from lightning_byoc.data.view import users_own
 from lightning_byoc.runtime.distributed import DistContext, Written
@@ -36,7 +36,7 @@ class JobLoaders:
         self._job = job
         self._settings = settings
         self.may_split = distributes_samplers(trainer)
-        self.has_shards = True in sharded_kinds(job, settings) and ranks.world > ranks.per_host
+        self.has_shards = hosts_hold_shards(job, settings, ranks)
         # The order of the samples and all other random numbers derive from this. A script may set its own.
         self.seed = settings.seed
         # What a script for DDP has added to this rank's seed.

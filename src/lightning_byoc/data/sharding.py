@@ -27,6 +27,10 @@ def sharded_kinds(job: Job, settings: Settings) -> set[bool]:
     return {channel.sharded for name, channel in job.channels.items() if name not in not_data}
 
 
+def hosts_hold_shards(job: Job, settings: Settings, ranks: DistContext) -> bool:
+    return True in sharded_kinds(job, settings) and ranks.world > ranks.per_host
+
+
 def is_sharded(dataset: Any, size: int, job: Job, settings: Settings, ranks: DistContext) -> bool:
     """`size` is the number of samples. Every rank must call this."""
     kinds = sharded_kinds(job, settings)

@@ -168,6 +168,11 @@ class DistContext:
         return lesson in self.peers.lessons
 
     @property
+    def is_one_device(self) -> bool:
+        """Whether a script for one device runs on one, where it keeps its own strategy."""
+        return self.written is Written.FOR_ONE_DEVICE and self.world == 1
+
+    @property
     def acts_as_one_device(self) -> bool:
         """Whether there are several ranks, and the user's code must not notice."""
         return self.written is Written.FOR_ONE_DEVICE and self.world > 1

@@ -11,7 +11,7 @@ from lightning_byoc.compat.metrics import redirect_logging
 from lightning_byoc.compat.patching import extend
 from lightning_byoc.compat.trainer import callbacks_of, ddp_options, replace_strategy, wrap_run
 from lightning_byoc.data.job_loaders import JobLoaders
-from lightning_byoc.runtime.distributed import DistContext, Written
+from lightning_byoc.runtime.distributed import DistContext
 from lightning_byoc.runtime.extension import strategy_extension
 from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.training.metrics import MetricAggregator
@@ -42,7 +42,7 @@ def make_run(trainer: Trainer, worker: Worker, ranks: DistContext, fingerprint: 
     loaders = JobLoaders(trainer, worker.job, settings, ranks)
     metrics = MetricAggregator(trainer, ranks, loaders, settings.monitor)
     strategy: Any = trainer.strategy
-    if ranks.written is Written.FOR_ONE_DEVICE and ranks.world == 1:
+    if ranks.is_one_device:
         extend(strategy, JobSteps, _settings=settings, _metrics=metrics)
     else:
         extension = strategy_extension(worker.job, settings)

@@ -17,7 +17,7 @@ from lightning.pytorch.strategies import (
 )
 
 from lightning_byoc.compat.trainer import ddp_options, mesh_sizes
-from lightning_byoc.data.sharding import sharded_kinds
+from lightning_byoc.data.sharding import hosts_hold_shards
 from lightning_byoc.frontends.script.hyperparameters import trainer_overrides
 from lightning_byoc.runtime import device
 from lightning_byoc.runtime.distributed import DistContext, Written
@@ -103,7 +103,7 @@ def on_the_cluster(
 def _written_for(asked: Mapping[str, Any], worker: Worker, ranks: DistContext, knows_ranks: bool) -> Written:
     if asks_for_several_devices(asked):
         return Written.FOR_DDP
-    has_shards = True in sharded_kinds(worker.job, worker.settings) and ranks.world > ranks.per_host
+    has_shards = hosts_hold_shards(worker.job, worker.settings, ranks)
     knows_ranks = ranks.world > 1 and (knows_ranks or ranks.has_learnt(Lesson.KNOWS_RANKS))
     is_split = "strategy" in worker.settings.given or has_shards
     return Written.FOR_ANY_CLUSTER if knows_ranks or is_split else Written.FOR_ONE_DEVICE

@@ -164,7 +164,7 @@ class ScriptTrainers:
                 call.enter_context(ranks.alone())
                 call.enter_context(compat.without_weight_sync())
             # Lightning's own start needs the other ranks, where there are any.
-            ranks.peers.are_hidden = ranks.written is Written.FOR_ONE_DEVICE and ranks.world == 1
+            ranks.peers.are_hidden = ranks.is_one_device
             call.callback(self._show_or_hide_ranks, ranks.written)
             call.enter_context(self._seeds.during_call(run.loaders, ranks, fits))
             loggers.agree_on_folders(trainer, ranks)
@@ -173,7 +173,7 @@ class ScriptTrainers:
                 self._begin_fit(run)
             # A script that was written for one device expects all the predictions.
             splits = trainer.predicting and ranks.written is Written.FOR_DDP and run.loaders.may_split
-            if ranks.written is not Written.FOR_ONE_DEVICE or ranks.world > 1:
+            if not ranks.is_one_device:
                 compat.set_distributes_samplers(trainer, splits)
             files = call.enter_context(CheckpointFiles(run, meetings))
             call.enter_context(loggers.hiding_progress_bar(trainer, run.worker.job, self._log))
