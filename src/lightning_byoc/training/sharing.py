@@ -6,7 +6,6 @@ Everywhere else, each rank repeats what the first one does.
 """
 
 import re
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
@@ -23,6 +22,7 @@ from lightning_byoc.runtime.distributed import Written, broadcast_buffers
 from lightning_byoc.runtime.lessons import Lesson
 from lightning_byoc.runtime.protocols import StateDict
 from lightning_byoc.runtime.seeds import random_state, set_random_state
+from lightning_byoc.runtime.user_modules import modules_in
 from lightning_byoc.runtime.user_state import Effect, Fingerprints, UserState
 from lightning_byoc.sagemaker.job import Job
 from lightning_byoc.training.loss_records import LossRecords
@@ -191,11 +191,7 @@ class Sharing:
         roots: dict[str, Any] = {type(model).__name__: model, "datamodule": datamodule_of(trainer)}
         roots |= {f"{type(it).__name__}#{place}": it for place, it in enumerate(callbacks_of(trainer))}
         roots["train_dataloader"] = [it.given for it in self._loaders.train]
-        for name, module in list(sys.modules.items()):
-            file = str(getattr(module, "__dict__", {}).get("__file__"))
-            if file.startswith(self._source) and "site-packages" not in file and "lightning_byoc" not in name:
-                roots[name] = module
-        return UserState(roots, skipped=list(model.parameters()))
+        return UserState(roots | modules_in(self._source), skipped=list(model.parameters()))
 
     def _share(self, otherwise: Lesson) -> None:
         self._shared, self._peers.are_hidden = otherwise, False
