@@ -34,7 +34,8 @@ def flush_all(commits: bool = False) -> set[int]:
     """Return the descriptors of the files that are plain streams of bytes or text."""
     plain, contained = set(), set()
     database = getattr(sys.modules.get("sqlite3"), "Connection", ()) if commits else ()
-    kinds = (_FILE, database, *_CONTAINERS)
+    # The other containers are files.
+    kinds = (_FILE, database, zipfile.ZipFile, tarfile.TarFile)
     for holder in [it for it in gc.get_objects() if issubclass(type(it), kinds)]:
         kind = type(holder)
         with suppress(Exception):  # it is closed, or another thread's
