@@ -4,10 +4,12 @@ import math
 import warnings
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
+from functools import lru_cache
 from typing import Any, Protocol
 
 from lightning import Trainer
 from lightning.fabric.utilities.data import sized_len
+from lightning.pytorch.loops import training_epoch_loop
 from lightning.pytorch.loops.evaluation_loop import _EvaluationLoop
 from lightning.pytorch.loops.fit_loop import _FitLoop
 from lightning.pytorch.loops.optimization.automatic import _AutomaticOptimization
@@ -15,9 +17,10 @@ from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
 from lightning.pytorch.trainer.call import _call_strategy_hook
 from lightning.pytorch.trainer.connectors.data_connector import _parse_num_batches
 from lightning.pytorch.trainer.states import RunningStage, TrainerFn
+from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch.utils._pytree import tree_unflatten
 
-from lightning_byoc.compat.patching import extend
+from lightning_byoc.compat.patching import extend, patch_method
 
 
 class LoopHooks(Protocol):
@@ -215,6 +218,12 @@ def install_loops(trainer: Trainer, hooks: LoopHooks) -> None:
 def allow_skipped_steps(trainer: Trainer) -> None:
     """On several ranks, Lightning refuses a `training_step` that returns None, even if all of them do."""
     extend(trainer.fit_loop.epoch_loop.automatic_optimization, _MaySkipSteps)
+
+
+def remembering_signatures() -> AbstractContextManager[None]:
+    """Lightning inspects `training_step` again at every batch, which takes 2% of a small model's step."""
+    name = "is_param_in_hook_signature"
+    return patch_method(training_epoch_loop, name, lru_cache(1)(is_param_in_hook_signature))
 
 
 def combined_loaders(trainer: Trainer) -> Iterable[Any]:

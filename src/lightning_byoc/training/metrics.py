@@ -75,6 +75,10 @@ class MetricAggregator:
         """A learning rate finder's steps count as that too, because they are not the job's own."""
         return self._fixed_weight is not None
 
+    @property
+    def may_be_filler(self) -> bool:
+        return self.loaders.model_fetches or not self._samples
+
     def torchmetrics(self) -> dict[str, Metric]:
         modules = self.trainer.lightning_module.named_modules()
         return {path: module for path, module in modules if isinstance(module, Metric)}
@@ -107,8 +111,7 @@ class MetricAggregator:
     @contextmanager
     def ignoring_filler(self) -> Iterator[None]:
         """torchmetrics objects forget what they are given within this, if the batch has no weight."""
-        may_be_filler = self.loaders.model_fetches or not self._samples
-        metrics = self.torchmetrics().values() if may_be_filler else ()
+        metrics = self.torchmetrics().values() if self.may_be_filler else ()
         before = [(metric, _state_of(metric)) for metric in metrics]
         try:
             yield
@@ -119,12 +122,12 @@ class MetricAggregator:
 
     def record_loss(self, output: Any) -> None:
         loss = output.get("loss") if isinstance(output, Mapping) else output
-        self.last_loss = loss.detach() if isinstance(loss, Tensor) else None
-        if not (isinstance(loss, Tensor) and (samples := self.loaders.weight.samples)):
+        loss = self.last_loss = loss.detach() if isinstance(loss, Tensor) else None
+        if loss is None or not (samples := self.loaders.weight.samples):
             return
         if loss.numel() != 1 or self.ranks.repeats_first_rank:
             return
-        loss = loss.detach().reshape(())
+        loss = loss.reshape(()) if loss.ndim else loss
         running = self.training.epoch.named(_RETURNED_LOSS)
         if self._scaler is None:
             running.add(loss, samples)

@@ -19,7 +19,7 @@ from lightning_byoc.checkpoints.manager import CheckpointManager, Stopped
 from lightning_byoc.checkpoints.resume import Resume
 from lightning_byoc.checkpoints.training_state import TrainingState
 from lightning_byoc.compat.checkpoints import repair_spike_detection
-from lightning_byoc.compat.loops import epoch_is_ending, steps_taken
+from lightning_byoc.compat.loops import epoch_is_ending, remembering_signatures, steps_taken
 from lightning_byoc.compat.metrics import calling_before_loggers
 from lightning_byoc.compat.patching import patch_method
 from lightning_byoc.compat.trainer import callbacks_of, is_tuning, leaving_signals_alone, set_callbacks
@@ -29,7 +29,7 @@ from lightning_byoc.runtime.protocols import JobStrategy
 from lightning_byoc.runtime.stopwatch import Part
 from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.sagemaker.log_lines import recovered_line
-from lightning_byoc.training.epoch_end import EpochEndCallback
+from lightning_byoc.training.epoch_end import EpochEndCallback, JobCallback
 from lightning_byoc.training.metrics import MetricAggregator
 from lightning_byoc.training.monitor_mode import MonitorMode
 from lightning_byoc.training.rehearsal import RehearsalProbe
@@ -42,7 +42,7 @@ from lightning_byoc.worker import Outcome, Worker
 _FILES_ARE_BACK, _END_OF_TRAINING = "files are back", "end of training"
 
 
-class Run(Callback):
+class Run(JobCallback):
     def __init__(
         self, worker: Worker, strategy: JobStrategy, metrics: MetricAggregator, fingerprint: Fingerprint
     ) -> None:
@@ -89,6 +89,7 @@ class Run(Callback):
         with self._patches as patches:
             patches.callback(self._leave_trainer)
             patches.enter_context(leaving_signals_alone(trainer))
+            patches.enter_context(remembering_signatures())
             patches.enter_context(calling_before_loggers(trainer, self._metrics.before_loggers))
             fits = trainer.state.fn == TrainerFn.FITTING and not is_tuning(trainer)
             resumed = self._open_checkpoints() if fits else None
@@ -115,7 +116,7 @@ class Run(Callback):
         set_callbacks(self.trainer, self._users_callbacks())
 
     def _users_callbacks(self) -> list[Callback]:
-        return [it for it in callbacks_of(self.trainer) if not isinstance(it, Run | EpochEndCallback)]
+        return [it for it in callbacks_of(self.trainer) if not isinstance(it, JobCallback)]
 
     def _open_checkpoints(self) -> LoadedCheckpoint | None:
         last_attempt = self.ranks.broadcast(self.worker.last_attempt, 0)

@@ -19,7 +19,7 @@ class RunningMetric:
 
     def add(self, value: Tensor, weight: Any) -> None:
         # A Python float is far cheaper than a tensor, but making one waits for a GPU.
-        number = float(value) if value.is_cpu else value.double()
+        number = value.item() if value.is_cpu else value.double()
         self.merge(number * weight if self.reduction == "mean" else number, weight)
 
     def merge(self, total: Any, weight: float) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch.strategies import Strategy
+from lightning.pytorch.trainer.states import RunningStage, TrainerStatus
 from torch import Tensor
 
 from lightning_byoc.checkpoints.reparametrization import fit_to
@@ -26,7 +27,7 @@ class JobSteps(Strategy):
     example_input: Any = None
     _settings: Settings
     _metrics: MetricAggregator
-    _watched_stages: tuple[Any, ...] = ()
+    _watched_stages: frozenset[Any] = frozenset()
 
     @property
     def _module(self) -> Any:
@@ -100,13 +101,12 @@ class JobSteps(Strategy):
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
         # Lightning calls this once for each batch, even for a None, which gets no other hook.
         trainer = self._metrics.trainer
-        if trainer.state.status == "running" and not trainer.predicting:
+        if trainer.state.status is TrainerStatus.RUNNING and trainer.state.stage is not RunningStage.PREDICTING:
             batch = self._loaders.advance(batch, dataloader_idx)
         return super().batch_to_device(batch, device, dataloader_idx)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._metrics.ignoring_filler(), self._watching_forward():
-            output = super().training_step(*args, **kwargs)
+        output = self._run_step(super().training_step, *args, **kwargs)
         self._metrics.record_loss(output)
         return output
 
@@ -120,6 +120,11 @@ class JobSteps(Strategy):
         return self._evaluate(super().test_step, *args, **kwargs)
 
     def _evaluate(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return self._run_step(step, *args, **kwargs)
+
+    def _run_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._metrics.trainer.state.stage in self._watched_stages and not self._metrics.may_be_filler:
+            return step(*args, **kwargs)
         with self._metrics.ignoring_filler(), self._watching_forward():
             return step(*args, **kwargs)
 
@@ -128,10 +133,10 @@ class JobSteps(Strategy):
         """Keep what the model is called with in the first step of training, or else of validation."""
         stage = self._module.trainer.state.stage
         model = self._module
-        if stage in self._watched_stages or self.example_input or self.splits_model or self._settings.compile:
+        is_watched, self._watched_stages = stage in self._watched_stages, self._watched_stages | {stage}
+        if is_watched or self.example_input or self.splits_model or self._settings.compile:
             yield
             return
-        self._watched_stages += (stage,)
 
         forward = model.forward
 
