@@ -2,11 +2,16 @@
 
 import gc
 import tempfile
-from importlib import import_module
+from functools import cache
+from importlib import import_module, metadata
 from importlib.util import find_spec
 from pathlib import Path
 
 gc.disable()
+# torch and Lightning would each read every package's metadata, to look for plugins.
+metadata.entry_points = cache(metadata.entry_points)
+for group in ("torch.distributed.backends", "lightning.pytorch.callbacks_factory"):
+    metadata.entry_points(group=group)
 # The image has no omegaconf.
 for module in filter(find_spec, ("pytest", "omegaconf", "lightning_byoc.train")):
     import_module(module)
