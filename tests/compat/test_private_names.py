@@ -18,19 +18,19 @@ from torchmetrics import CatMetric, MeanMetric
 
 from lightning_byoc.compat.checkpoints import dump_checkpoint, lottery_tickets, restore_again
 from lightning_byoc.compat.data import with_sampler
-from lightning_byoc.compat.loops import (
+from lightning_byoc.compat.loop_state import (
     at_last_batch,
     batch_index,
     batches_done_in_epoch,
     epoch_is_ending,
     evaluation_loaders,
-    install_loops,
     loader_epoch,
     loaders_in_use,
     measure_epoch,
     recount_batches,
     set_epoch,
 )
+from lightning_byoc.compat.loops import install_loops
 from lightning_byoc.compat.metrics import (
     batch_value,
     calling_before_loggers,

@@ -10,7 +10,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lightning_byoc.checkpoints.model_state import capture_model_state
 from lightning_byoc.checkpoints.reparametrization import computed_weights, folded
-from lightning_byoc.compat.loops import epoch_is_ending, reloads_loaders
+from lightning_byoc.compat.loop_state import epoch_is_ending, reloads_loaders
 from lightning_byoc.compat.trainer import callbacks_of
 from lightning_byoc.runtime.checksums import checksum
 from lightning_byoc.runtime.distributed import DistContext

@@ -21,7 +21,7 @@ from torch.utils.data import Dataset
 from lightning_byoc.checkpoints.loading_watch import assigned_by_loading
 from lightning_byoc.checkpoints.serialization import Unsaveable, from_plain, to_plain
 from lightning_byoc.checkpoints.staging import copy_to_cpu
-from lightning_byoc.compat.loops import evaluation_loaders, loaders_in_use
+from lightning_byoc.compat.loop_state import evaluation_loaders, loaders_in_use
 from lightning_byoc.compat.trainer import datamodule_of
 from lightning_byoc.runtime.checksums import checksum
 from lightning_byoc.runtime.distributed import DistContext

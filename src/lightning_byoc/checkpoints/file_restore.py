@@ -13,7 +13,7 @@ from lightning_byoc.checkpoints.file_places import moved
 from lightning_byoc.checkpoints.hook_undo import HookUndo, remove
 from lightning_byoc.checkpoints.latest import LoadedCheckpoint
 from lightning_byoc.checkpoints.packs import packs_of, put_back
-from lightning_byoc.compat.loops import steps_taken
+from lightning_byoc.compat.loop_state import steps_taken
 from lightning_byoc.runtime import open_files, write_watch
 from lightning_byoc.runtime.distributed import DistContext
 from lightning_byoc.runtime.protocols import StateDict

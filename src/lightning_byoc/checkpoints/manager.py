@@ -10,7 +10,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 from lightning_byoc.checkpoints.latest import Found, LoadedCheckpoint, find_latest
 from lightning_byoc.checkpoints.training_state import TrainingState
 from lightning_byoc.checkpoints.writer import CheckpointWriter
-from lightning_byoc.compat.loops import steps_taken
+from lightning_byoc.compat.loop_state import steps_taken
 from lightning_byoc.compat.trainer import callbacks_of
 from lightning_byoc.runtime.heartbeat import Heartbeat
 from lightning_byoc.runtime.stopwatch import Part

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from lightning_byoc.checkpoints.serialization import without_functions
-from lightning_byoc.compat.loops import steps_left
+from lightning_byoc.compat.loop_state import steps_left
 from lightning_byoc.runtime.checksums import checksum
 from lightning_byoc.runtime.protocols import StateDict
 from lightning_byoc.sagemaker.failure import JobError

@@ -14,7 +14,7 @@ from lightning_byoc.checkpoints.serialization import GRADIENTS
 from lightning_byoc.checkpoints.training_state import TrainingState
 from lightning_byoc.checkpoints.upgrade import upgrade_schedulers
 from lightning_byoc.compat.checkpoints import lottery_tickets, restore_again
-from lightning_byoc.compat.loops import steps_taken
+from lightning_byoc.compat.loop_state import steps_taken
 from lightning_byoc.compat.patching import patch_method
 from lightning_byoc.runtime.protocols import StateDict
 from lightning_byoc.runtime.seeds import derive_seed, seed_all, set_random_state

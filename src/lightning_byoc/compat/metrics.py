@@ -12,7 +12,7 @@ from lightning.pytorch.utilities import move_data_to_device
 from torchmetrics import Metric
 from torchmetrics.utilities.data import dim_zero_max, dim_zero_min, dim_zero_sum
 
-from lightning_byoc.compat.loops import evaluation_loops
+from lightning_byoc.compat.loop_state import evaluation_loops
 from lightning_byoc.compat.patching import extend, patch_method
 
 # What a torchmetrics object keeps for itself, besides its states.

@@ -9,7 +9,7 @@ from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
-from lightning_byoc.compat import loops
+from lightning_byoc.compat import loop_state
 from lightning_byoc.compat.data import prepare_workers, stop_workers, with_ddps_sampler
 from lightning_byoc.compat.trainer import distributes_samplers
 from lightning_byoc.data.batches import BatchWeight
@@ -49,7 +49,7 @@ class JobLoaders:
 
     @property
     def train(self) -> list[Loader]:
-        return loops.loaders_in_use(self._trainer, training=True)
+        return loop_state.loaders_in_use(self._trainer, training=True)
 
     @property
     def weight(self) -> BatchWeight:
@@ -72,7 +72,7 @@ class JobLoaders:
 
     def making_train_loader(self) -> AbstractContextManager[None]:
         """A `train_dataloader` that draws random numbers must draw the same on every rank and restart."""
-        return seeded(derive_seed(self.rank_seed, "loader", loops.loader_epoch(self._trainer)))
+        return seeded(derive_seed(self.rank_seed, "loader", loop_state.loader_epoch(self._trainer)))
 
     def distribute(self, original: Any) -> Loader:
         """Wrap one of the user's loaders. Every rank must call this."""
@@ -94,7 +94,7 @@ class JobLoaders:
             # Skipping takes a collective, so one rank's own collate_fn must not decide it.
             loader.may_skip = any(self._ranks.gather(loader.may_skip))
             for extension in extensions_of(self._job):
-                extension.adapt_loader(loader, loops.loader_epoch(trainer))
+                extension.adapt_loader(loader, loop_state.loader_epoch(trainer))
         return loader
 
     def _as_under_ddp(self, loader: Any) -> Any:
@@ -110,7 +110,7 @@ class JobLoaders:
 
     def end_call(self) -> None:
         """Where one device is shown, the Trainer and a CombinedLoader hold the user's own loaders again."""
-        for combined in loops.combined_loaders(self._trainer):
+        for combined in loop_state.combined_loaders(self._trainer):
             for loader in combined.flattened:
                 stop_workers(loader.source if isinstance(loader, Loader) else None)
             if self._ranks.written is Written.FOR_ONE_DEVICE:
@@ -128,7 +128,7 @@ class JobLoaders:
         resized = False
         for loader in loaders:
             if loader.order and loader.epoch is None:
-                loader.order.skip_epochs(range(loops.loader_epoch(trainer), trainer.current_epoch + 1))
+                loader.order.skip_epochs(range(loop_state.loader_epoch(trainer), trainer.current_epoch + 1))
             if isinstance(loader, IndexedLoader):
                 steps = len(loader)
                 loader.is_combined = is_combined and not loader.plan.repeats
@@ -136,15 +136,15 @@ class JobLoaders:
                 resized |= steps != len(loader)
             loader.begin(trainer.current_epoch)
         if resized:
-            loops.measure_epoch(trainer)
+            loop_state.measure_epoch(trainer)
 
     def begin_evaluation(self) -> None:
-        for loader in loops.evaluation_loaders(self._trainer):
+        for loader in loop_state.evaluation_loaders(self._trainer):
             if isinstance(loader, IndexedLoader):
                 loader.plan_epoch(0)
 
     def select(self, dataloader_idx: int = 0) -> None:
-        self._in_use = loops.loaders_in_use(self._trainer, self._trainer.training, dataloader_idx)
+        self._in_use = loop_state.loaders_in_use(self._trainer, self._trainer.training, dataloader_idx)
 
     def advance(self, batch: Any, dataloader_idx: int) -> Any:
         """Count the next batch as used, and return it. If any rank's is None, all ranks skip the step."""
@@ -163,7 +163,7 @@ class JobLoaders:
 
     def validation_summary(self) -> dict[str, int]:
         """Tells the data of the validation that is ending from other data. Every rank must call this."""
-        loaders = loops.evaluation_loaders(self._trainer)
+        loaders = loop_state.evaluation_loaders(self._trainer)
         scored = [pair for own in self._ranks.gather([loader.scored for loader in loaders]) for pair in own]
         return {
             "samples": sum(samples for samples, _ in scored),
@@ -176,7 +176,7 @@ class JobLoaders:
             {"position": it.position, "cycle": it.cycle, "stride": it.stride, "shard_sizes": it.shard_sizes}
             for it in self.train
         ]
-        at_last_batch = loops.at_last_batch(self._trainer)
+        at_last_batch = loop_state.at_last_batch(self._trainer)
         return first | {
             "other_loaders": others,
             "at_last_batch": at_last_batch,
@@ -205,7 +205,7 @@ class JobLoaders:
         if then != now or [place["stride"] for place in places] != [loader.stride for loader in loaders]:
             lengths = [sized_len(it) or it.steps_done() for it in loaders]
             done = max(lengths) if saved["at_last_batch"] else max(it.steps_done() for it in loaders)
-            loops.recount_batches(self._trainer, done)
+            loop_state.recount_batches(self._trainer, done)
         return goes_on
 
     def _with_this_jobs_folders(self, bookmark: Any, earlier_folders: dict[str, str]) -> Any:

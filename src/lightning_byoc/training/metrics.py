@@ -14,7 +14,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_byoc.checkpoints.consistency import check_finite, stops_when_diverged
-from lightning_byoc.compat.loops import evaluates_in_turn
+from lightning_byoc.compat.loop_state import evaluates_in_turn
 from lightning_byoc.compat.metrics import (
     exchanging_complete_state,
     holding_state,

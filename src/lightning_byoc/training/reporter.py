@@ -12,7 +12,7 @@ from typing import Any
 from lightning.pytorch.callbacks import Timer
 from lightning.pytorch.loggers import Logger
 
-from lightning_byoc.compat.loops import epoch_is_ending, steps_left, steps_taken
+from lightning_byoc.compat.loop_state import epoch_is_ending, steps_left, steps_taken
 from lightning_byoc.compat.patching import patch_method
 from lightning_byoc.compat.trainer import callbacks_of
 from lightning_byoc.runtime import device

@@ -19,7 +19,8 @@ from lightning_byoc.checkpoints.manager import CheckpointManager, Stopped
 from lightning_byoc.checkpoints.resume import Resume
 from lightning_byoc.checkpoints.training_state import TrainingState
 from lightning_byoc.compat.checkpoints import repair_spike_detection
-from lightning_byoc.compat.loops import epoch_is_ending, remembering_signatures, steps_taken
+from lightning_byoc.compat.loop_state import epoch_is_ending, steps_taken
+from lightning_byoc.compat.loops import remembering_signatures
 from lightning_byoc.compat.metrics import calling_before_loggers
 from lightning_byoc.compat.patching import patch_method
 from lightning_byoc.compat.trainer import callbacks_of, is_tuning, leaving_signals_alone, set_callbacks

@@ -11,7 +11,7 @@ from lightning import Trainer
 from lightning.fabric.utilities.data import sized_len
 from torch.utils.data import DataLoader, RandomSampler, SequentialSampler
 
-from lightning_byoc.compat.loops import batch_index
+from lightning_byoc.compat.loop_state import batch_index
 from lightning_byoc.data.job_loaders import JobLoaders
 from lightning_byoc.runtime.collectives import package_of
 from lightning_byoc.runtime.user_state import UserState

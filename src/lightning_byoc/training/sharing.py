@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 from lightning.pytorch.utilities import move_data_to_device
 
-from lightning_byoc.compat import loops
+from lightning_byoc.compat import loop_state
 from lightning_byoc.compat.metrics import can_merge, empty_metric, merge_metric, updates_of
 from lightning_byoc.compat.trainer import callbacks_of, datamodule_of
 from lightning_byoc.data.loaders import IndexedLoader
@@ -151,13 +151,13 @@ class Sharing:
 
     def plan_evaluation(self) -> None:
         """Its loaders are made, and Lightning is about to read them."""
-        if self._ranks.acts_as_one_device and (loaders := loops.evaluation_loaders(self._trainer)):
+        if self._ranks.acts_as_one_device and (loaders := loop_state.evaluation_loaders(self._trainer)):
             is_whole = not self._is_evaluation_shared
             for loader in loaders:
                 loader.is_whole = is_whole
             self._metrics.evaluation.may_be_stock = is_whole
             self._metrics.evaluation.clear()
-            loops.measure_evaluation(self._trainer, self._ranks.replicas if is_whole else 1)
+            loop_state.measure_evaluation(self._trainer, self._ranks.replicas if is_whole else 1)
 
     @property
     def _is_evaluation_shared(self) -> bool:
@@ -170,10 +170,10 @@ class Sharing:
             trainer.state.fn == "fit"
             and not (trainer.sanity_checking or self._loaders.trains_whole)
             and not ranks.has_learnt(Lesson.WHOLE_VALIDATION)
-            and loops.evaluates_in_turn(trainer)
+            and loop_state.evaluates_in_turn(trainer)
             # Lightning computes a metric after each loader, and the ranks merge it only after the last.
-            and not (len(loops.evaluation_loaders(trainer)) > 1 and self._metrics.torchmetrics())
-            and all(isinstance(it, IndexedLoader) for it in loops.evaluation_loaders(trainer))
+            and not (len(loop_state.evaluation_loaders(trainer)) > 1 and self._metrics.torchmetrics())
+            and all(isinstance(it, IndexedLoader) for it in loop_state.evaluation_loaders(trainer))
         )
 
     def state_dict(self) -> StateDict:

@@ -13,7 +13,7 @@ from lightning import Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 from torch.utils.data import DataLoader, IterableDataset
 
-from lightning_byoc.compat.loops import set_epoch
+from lightning_byoc.compat.loop_state import set_epoch
 from lightning_byoc.data.batches import Batches, start_worker
 from lightning_byoc.data.sampler import EpochSampler
 from lightning_byoc.extensions.data_hosts.client import endpoints_key

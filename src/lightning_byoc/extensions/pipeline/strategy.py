@@ -10,7 +10,7 @@ from lightning_utilities import apply_to_collection
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_byoc.compat.loops import batch_index
+from lightning_byoc.compat.loop_state import batch_index
 from lightning_byoc.data.loaders import Loader
 from lightning_byoc.extensions._model_parallel import ModelParallelBase, placeholder
 from lightning_byoc.extensions._paging import WeightPager

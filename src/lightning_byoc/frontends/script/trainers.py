@@ -15,7 +15,7 @@ from lightning_byoc.checkpoints.fingerprint import Fingerprint
 from lightning_byoc.checkpoints.latest import fit_subfolder
 from lightning_byoc.checkpoints.manager import Stopped
 from lightning_byoc.compat import trainer as compat
-from lightning_byoc.compat.loops import steps_taken
+from lightning_byoc.compat.loop_state import steps_taken
 from lightning_byoc.frontends.script import loggers, trainer_arguments
 from lightning_byoc.frontends.script.checkpoint_files import CheckpointFiles
 from lightning_byoc.frontends.script.export import ScriptExport
