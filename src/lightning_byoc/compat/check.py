@@ -33,6 +33,7 @@ PRIVATE_NAMES: list[tuple[str, list[Any] | None, str]] = [
         "epoch_loop.automatic_optimization._training_step",
     ),
     ("lightning.pytorch.loops:_FitLoop", None, "skip done"),
+    ("lightning.pytorch.loops.training_epoch_loop", None, "is_param_in_hook_signature"),
     (
         "lightning.pytorch.trainer.connectors",
         None,

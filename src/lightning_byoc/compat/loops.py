@@ -219,8 +219,8 @@ def allow_skipped_steps(trainer: Trainer) -> None:
 
 def remembering_signatures() -> AbstractContextManager[None]:
     """Lightning inspects `training_step` again at every batch, which takes 2% of a small model's step."""
-    name = "is_param_in_hook_signature"
-    return patch_method(training_epoch_loop, name, lru_cache(1)(is_param_in_hook_signature))
+    remembering = lru_cache(1)(is_param_in_hook_signature)
+    return patch_method(training_epoch_loop, "is_param_in_hook_signature", remembering)
 
 
 def _show_views(loop: Any) -> None:
