@@ -122,6 +122,8 @@ class PlainAttributes:
             ("datamodule", datamodule_of(trainer)),
         ]
         keys = [callback.state_key for callback in callbacks]
+        if odd := [type(it).__name__ for it in callbacks if not isinstance(it.state_key, str)]:
+            raise TypeError(f"the state_key of the callback {odd[0]} must be text.")
         level += [(key + "'" * keys[:place].count(key), callbacks[place]) for place, key in enumerate(keys)]
         for _ in range(_DEPTH + 1):
             following: list[tuple[str, Any]] = []
