@@ -100,11 +100,8 @@ class JobSteps(Strategy):
 
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
         # Lightning calls this once for each batch, even for a None, which gets no other hook.
-        trainer = self._metrics.trainer
-        if (
-            trainer.state.status is TrainerStatus.RUNNING
-            and trainer.state.stage is not RunningStage.PREDICTING
-        ):
+        state = self._metrics.trainer.state
+        if state.status is TrainerStatus.RUNNING and state.stage is not RunningStage.PREDICTING:
             batch = self._loaders.advance(batch, dataloader_idx)
         return super().batch_to_device(batch, device, dataloader_idx)
 
