@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import wraps
 from itertools import zip_longest
 from typing import Any, Protocol, cast
 
@@ -120,6 +121,23 @@ def restore_stock_totals(trainer: Trainer, saved: list[dict[str, Any]], metrics:
         if not entry["totals"]["has_reset"]:
             # Lightning empties a hook's totals in what it takes for the epoch's first batch.
             trainer._logger_connector._first_loop_iter = False
+
+
+def observe_updates(listener: Callable[[Metric, list[Any]], dict[str, Any]]) -> None:
+    """It hears each update of every metric that is made from now on, and returns keywords to add."""
+    stock = Metric._wrap_update
+
+    def wrap_update(metric: Metric, update: Callable[..., None]) -> Any:
+        @wraps(update)
+        def observed(*arguments: Any, **keywords: Any) -> None:
+            given = [*arguments, *keywords.values()]
+            update(
+                *arguments, **keywords, **({} if torch.compiler.is_compiling() else listener(metric, given))
+            )
+
+        return stock(metric, observed)
+
+    type.__setattr__(Metric, "_wrap_update", wrap_update)
 
 
 def batch_value(metric: Metric) -> Any:

@@ -270,9 +270,9 @@ class IndexedLoader(Loader):
         yield span, indices, BatchWeight(len(indices), len(indices))
 
     def _every_part(self, order: Any, position: int) -> Iterator[_Part]:
-        for span in self._spans(position):
-            indices = self._indices(order, span)
-            yield span, indices, BatchWeight(_size_of(indices), _size_of(indices))
+        parts = [(span, self._indices(order, span)) for span in self._spans(position)]
+        total = sum(_size_of(indices) for _, indices in parts)
+        return ((span, indices, BatchWeight(_size_of(indices), total)) for span, indices in parts)
 
     def _equal_part(self, order: Any, position: int) -> Iterator[_Part]:
         """A short batch is dealt out as many times as it takes to come out even, so no sample weighs more."""
@@ -285,7 +285,8 @@ class IndexedLoader(Loader):
             size = len(everyones) // math.gcd(len(everyones), plan.ranks_per_shard)
             size *= 2 if size == 1 < min(len(everyones), plan.batch_size) else 1  # for batch normalisation
             self.has_repeated |= size * plan.ranks_per_shard > len(everyones)
-            indices = [everyones[(replica * size + it) % len(everyones)] for it in range(size)]
+            first, gap = (replica, plan.ranks_per_shard) if plan.deals else (replica * size, 1)
+            indices = [everyones[(first + it * gap) % len(everyones)] for it in range(size)]
             span = range(position + replica * size, position + replica * size + size)
         yield span, indices, BatchWeight(_size_of(indices), _size_of(indices) * self.ranks.replicas)
 

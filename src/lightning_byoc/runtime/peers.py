@@ -29,6 +29,8 @@ class Peers:
         self.error: BaseException | None = None
         # It hears each collective's name, and whether that combines the data of all ranks.
         self.on_collective: Callable[[str, bool], None] = lambda *_: None
+        # It hears a torchmetrics object and its arguments, and returns keywords to add to that update.
+        self.on_metric_update: Callable[[Any, list[Any]], dict[str, Any]] = lambda *_: {}
         self.before_meeting: Callable[[], None] = lambda: None
         # It hears the name of the barrier, if that is one of Lightning's.
         self.on_barrier: Callable[[str | None], None] = lambda _: None

@@ -7,6 +7,7 @@ import warnings
 import torch
 from threadpoolctl import threadpool_limits
 
+from lightning_byoc.compat.metrics import observe_updates
 from lightning_byoc.compat.trainer import set_rank
 from lightning_byoc.runtime.collectives import observe_collectives
 from lightning_byoc.runtime.distributed import DistContext
@@ -45,6 +46,7 @@ def set_up_process(worker: Worker, threads: int | None = None) -> DistContext:
     observe_collectives(ranks)
     if ranks.world > 1:
         observe_loader_lengths()
+        observe_updates(lambda metric, given: ranks.peers.on_metric_update(metric, given))
     ranks.runs_script = worker.workspace.runs_script
     is_recipe = not ranks.runs_script
     if is_recipe:

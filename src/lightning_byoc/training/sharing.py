@@ -10,10 +10,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
-from lightning.pytorch.utilities import move_data_to_device
-
 from lightning_byoc.compat import loop_state
-from lightning_byoc.compat.metrics import can_merge, empty_metric, merge_metric, updates_of
+from lightning_byoc.compat.metrics import empty_metric
 from lightning_byoc.compat.trainer import callbacks_of, datamodule_of
 from lightning_byoc.data.loaders import IndexedLoader
 from lightning_byoc.runtime import write_watch
@@ -27,6 +25,7 @@ from lightning_byoc.runtime.user_state import Effect, Fingerprints, UserState
 from lightning_byoc.sagemaker.job import Job
 from lightning_byoc.training.loss_records import LossRecords
 from lightning_byoc.training.metrics import MetricAggregator
+from lightning_byoc.training.shared_metrics import SharedMetrics
 
 
 class Sharing:
@@ -54,6 +53,7 @@ class Sharing:
     def begin_call(self) -> None:
         ranks, metrics = self._ranks, self._metrics
         self._peers.on_collective, self._peers.remedy = self._on_collective, self._remedy
+        self._torchmetrics = SharedMetrics(metrics)
         self._before = self._shared = self._own_random = self._loss_records = None
         self._shares_validation, self._steps = False, 0
         is_stock = ranks.runs_script and ranks.world == 1
@@ -126,7 +126,7 @@ class Sharing:
         self._peers.is_in_step = False
         self.check()
         if self._shared:
-            self._merge_metrics()
+            self._torchmetrics.merge((self._before or self._observe()).metrics)
             broadcast_buffers(self._trainer.lightning_module, 0)
             self._shared, self._peers.are_hidden = None, True
             self.draw_alike()
@@ -203,14 +203,6 @@ class Sharing:
                 set_random_state(self._own_random)
         self._own_random = None
 
-    def _merge_metrics(self) -> None:
-        metrics = (self._before or self._observe()).metrics
-        own = {path: it.metric_state for path, it in metrics.items() if updates_of(it)}
-        everyones = self._ranks.gather(move_data_to_device(own, "cpu"))
-        for path, metric in metrics.items():
-            if states := [it[path] for it in everyones if path in it]:
-                merge_metric(metric, move_data_to_device(states, metric.device))
-
     def _compare(self, changes: Fingerprints, before: UserState) -> None:
         everyones = self._ranks.gather(changes)
         places = [path for theirs in everyones for path in theirs]
@@ -245,8 +237,8 @@ class Sharing:
         # Beside another loader, a short batch is dealt out several times.
         has_repeated = any(isinstance(it, IndexedLoader) and it.has_repeated for it in self._loaders.train)
         has_repeated &= self._shared is Lesson.WHOLE_TRAINING
-        for path, metric in self._before.metrics.items() if self._shared and self._ranks.rank else ():
-            if updates_of(metric) and (has_repeated or not can_merge(metric)):
+        if self._shared and self._ranks.rank:
+            for path in self._torchmetrics.unmergeable(self._before.metrics, has_repeated, self._steps):
                 self._stop_sharing(f"the states of {_readable(path)} cannot be added up over the ranks.")
         self._alike.update(map(_unindexed, places))
 
