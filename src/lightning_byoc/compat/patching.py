@@ -48,6 +48,6 @@ def wrap_file_function(module: Any, name: str, wrapper: Callable[..., Any]) -> N
     for holder in (module, builtins, io, getattr(pathlib, "_NormalAccessor", None)):
         if getattr(holder, name, None) is stock:
             setattr(holder, name, staticmethod(wrapped) if isinstance(holder, type) else wrapped)
-    for supporters in (os.supports_fd, os.supports_dir_fd):
+    for supporters in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks):
         if stock in supporters:
             supporters.add(wrapped)

@@ -52,7 +52,7 @@ def flush_all(commits: bool = False) -> set[int]:
 
 def flush_results(holds_results: Callable[[Path], bool]) -> set[Path]:
     """Return the open files that are more than a plain stream, such as a memory map or a database."""
-    held = _held(holds_results)
+    held = held_open(holds_results)
     # Finding the objects takes a while, so that is done only if there are any.
     plain = flush_all(commits=True) if held else set()
     return {path for descriptor, path in held.items() if descriptor not in plain}
@@ -76,14 +76,23 @@ def survives_rewriting(path: Path) -> bool:
 @contextmanager
 def following_their_ends(holds_results: Callable[[Path], bool]) -> Iterator[None]:
     """A writer that stands at the end of its file stands at the new end afterwards."""
-    at_end = [it for it in _held(holds_results) if os.lseek(it, 0, os.SEEK_CUR) == os.fstat(it).st_size]
+    at_end = [it for it in held_open(holds_results) if os.lseek(it, 0, os.SEEK_CUR) == os.fstat(it).st_size]
     yield
     for descriptor in at_end:
         with suppress(OSError):
             os.lseek(descriptor, 0, os.SEEK_END)
 
 
-def _held(holds_results: Callable[[Path], bool]) -> dict[int, Path]:
+def redirect_writers(old: Path, new: Path) -> None:
+    """What this process holds open for writing goes on in another file, at the same place."""
+    for descriptor in held_open(old.__eq__):
+        reopened = os.open(new, fcntl.fcntl(descriptor, fcntl.F_GETFL))
+        os.lseek(reopened, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
+        os.dup2(reopened, descriptor, inheritable=False)
+        os.close(reopened)
+
+
+def held_open(holds_results: Callable[[Path], bool]) -> dict[int, Path]:
     held = {}
     for file in psutil.Process().open_files():
         with suppress(OSError):  # another thread has closed it

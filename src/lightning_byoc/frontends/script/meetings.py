@@ -28,7 +28,7 @@ class Meetings:
     def __init__(self, worker: Worker, ranks: DistContext) -> None:
         self._ranks, self._heartbeat = ranks, worker.heartbeat
         self.files = SharedFiles(worker.workspace, ranks)
-        self._writes = RepeatedWrites(worker.workspace, ranks, self.files)
+        self.writes = RepeatedWrites(worker.workspace, ranks, self.files)
         # What each host makes of its own shard before training is not the other hosts' data.
         self._holds_back = True in sharded_kinds(worker.job, worker.settings)
         self._is_ahead = False
@@ -39,7 +39,7 @@ class Meetings:
         # Whether the job is being stopped, as of the last call.
         self.is_stopping = False
         if ranks.world > 1:
-            self._writes.install()
+            self.writes.install()
             ranks.peers.before_meeting, ranks.peers.on_barrier = self._release_others, self._on_barrier
 
     def arrive_at(self, call: str, error: BaseException | None = None) -> bool:
@@ -70,7 +70,7 @@ class Meetings:
         if error:
             say(f"Rank {ranks.rank} had no more part in the job, and ended with {error!r}.")
         with self._plain_writes():
-            self._writes.publish()
+            self.writes.publish()
         return True
 
     def leave_call(self) -> None:
@@ -79,7 +79,7 @@ class Meetings:
         self._exchange()
         self._holds_back = False
         if self.follows_first and self._ranks.rank:
-            self._writes.appended_by_first = self._exchange()  # once the first rank has got that far
+            self.writes.appended_by_first = self._exchange()  # once the first rank has got that far
         self._is_ahead = self.follows_first and self._ranks.rank == 0
 
     def _release_others(self) -> None:
@@ -101,13 +101,13 @@ class Meetings:
     def _exchange(self) -> dict[Path, int]:
         with self._plain_writes():
             self._ranks.barrier()
-            self._writes.publish()
+            self.writes.publish()
             return self.files.exchange(only_firsts=self.follows_first)
 
     @contextmanager
     def _plain_writes(self) -> Iterator[None]:
-        self._writes.is_paused = True
+        self.writes.is_paused = True
         try:
             yield
         finally:
-            self._writes.is_paused = False
+            self.writes.is_paused = False

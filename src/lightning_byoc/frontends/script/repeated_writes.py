@@ -19,6 +19,7 @@ from lightning_byoc.compat.patching import wrap_file_function
 from lightning_byoc.frontends.script.shared_files import SharedFiles
 from lightning_byoc.runtime import write_watch
 from lightning_byoc.runtime.distributed import DistContext
+from lightning_byoc.runtime.open_files import redirect_writers
 from lightning_byoc.runtime.workspace import Workspace, is_in
 
 
@@ -32,6 +33,8 @@ class RepeatedWrites:
         self._own: set[Path] = set()
         self._folder = Path(tempfile.mkdtemp(dir=workspace.scratch))
         self.is_paused = False
+        # Until a Trainer shows what the script is for, the first length of each copy that it appends to.
+        self._undecided: dict[Path, int] | None = {} if ranks.local_rank else None
 
     def install(self) -> None:
         wrap_file_function(builtins, "open", self._open)
@@ -46,13 +49,33 @@ class RepeatedWrites:
             wrap_file_function(module, name, self._make_or_remove)
         for name in ("rename", "replace"):
             wrap_file_function(os, name, self._rename)
+        for name in vars(os).keys() & {
+            "stat",
+            "access",
+            "chmod",
+            "utime",
+            "listxattr",
+            "getxattr",
+            "setxattr",
+        }:
+            wrap_file_function(os, name, self._use_attributes)
+
+    def decide(self, is_repeat: bool) -> None:
+        """A log is often opened before the first Trainer. Unless this rank is a repeat, its lines count."""
+        undecided, self._undecided = self._undecided or {}, None
+        for path, length in () if is_repeat else undecided.items():
+            private = self._private.pop(path)
+            with path.open("ab") as file:
+                file.write(private.read_bytes()[length:])
+            redirect_writers(private, path)
 
     def publish(self) -> None:
         """Call this once the host's first rank has got as far, and with the writes paused."""
         for path, private in self._private.items():
             if private.exists() and not path.exists():
                 path.parent.mkdir(parents=True, exist_ok=True)
-                shutil.move(private, path)
+                shutil.copy2(private, path)
+                redirect_writers(private, path)
                 self._own.add(path)
             private.unlink(missing_ok=True)
         self._private, self.appended_by_first = {}, {}
@@ -71,7 +94,13 @@ class RepeatedWrites:
 
     def _open(self, stock: Callable[..., Any], file: Any, mode: str = "r", *given: Any, **named: Any) -> Any:
         if "a" in mode and (path := self._result(file)):
-            self._files.appended.add(path)
+            self._files.appended.setdefault(path, path.stat().st_size if path.exists() else 0)
+        if self._undecided is not None and (path := self._result(file)):
+            if "a" in mode and path not in self._undecided and path.parent.is_dir():
+                self._private[path] = copy = self._copy_of(path)
+                copy.touch()
+                self._undecided[path] = copy.stat().st_size
+            return stock(self._private.get(path, file), mode, *given, **named)
         writes = not set(mode).isdisjoint("wax+")
         # An opener, such as tempfile's, decides by itself what the name means.
         if (writes or self._private) and not named.get("opener"):
@@ -99,6 +128,13 @@ class RepeatedWrites:
         if path and path.is_file():
             shutil.copyfile(path, copy)
         return copy
+
+    def _use_attributes(self, stock: Callable[..., Any], path: Any, *given: Any, **named: Any) -> Any:
+        """The host's first rank may not have written the real file yet."""
+        # The name is compared first, because finding a full path calls `stat` too.
+        if self._private and any(str(path).endswith(it.name) for it in list(self._private)):
+            path = self._place(path, writes=False, keeps_content=True)
+        return stock(path, *given, **named)
 
     def _make_or_remove(self, stock: Callable[..., Any], path: Any, *given: Any, **named: Any) -> None:
         if named.get("dir_fd") is not None or not (repeated := self._repeated(path)):

@@ -50,6 +50,7 @@ def run_command(worker: Worker) -> Outcome:
     except BaseException as raised:
         error = _real_cause(raised, command)
     error, meetings = trainers.error or error, trainers.meetings
+    meetings.writes.decide(is_repeat=False)
     stopped = isinstance(error, Stopped)
     # What is left of a script for one device is the first rank's work, unless it fits again.
     if (

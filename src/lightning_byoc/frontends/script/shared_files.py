@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from lightning_byoc.checkpoints.file_places import moved, named_folders
 from lightning_byoc.runtime.distributed import DistContext
+from lightning_byoc.runtime.open_files import held_open
 from lightning_byoc.runtime.workspace import Listing, Workspace, is_in, stamp_of
 from lightning_byoc.sagemaker.archives import Version, version_of
 from lightning_byoc.sagemaker.sync import until_complete
@@ -44,8 +45,9 @@ class SharedFiles:
             firsts.parent.mkdir(parents=True, exist_ok=True)
             firsts.symlink_to(workspace.scratch)
         ranks.barrier()
-        # What this process has appended to since the last exchange, and what its Trainers have saved.
-        self.appended: set[Path] = set()
+        # What this process has appended to since the last exchange, with its length before that.
+        self.appended: dict[Path, int] = {}
+        # What its Trainers have saved.
         self.saved: set[Path] = set()
         self._known = self._listing()
         self._copies = workspace.copies
@@ -53,30 +55,46 @@ class SharedFiles:
     def exchange(self, only_firsts: bool = False) -> dict[Path, int]:
         """Give each host what the others have changed. Return how long each appended file was before."""
         ranks = self._ranks
-        on_host = ranks.gather(self.appended)[ranks.rank :][: ranks.per_host]
-        appended, self.appended = set[Path]().union(*on_host), set()
+        lengths = self._gather_appended()
+        if ranks.world == ranks.per_host:
+            return lengths[0]
+        appended = set[Path]().union(*lengths[ranks.rank :][: ranks.per_host])
         now = self._listing()
         changes: dict[Path, list[_Change]] = {}
         for theirs in ranks.gather(self._changes(now, appended)):
             for path, change in theirs.items():
                 changes.setdefault(moved(path, self._from_firsts), []).append(change)
         sent = [(path, change) for path, made in changes.items() for change in _to_send(made, only_firsts)]
-        wanted = [
-            self._works and self._needs(path, change, only_firsts, len(changes[path]) > 1)
+        # A host that appends to a file may still hold it open, so it must not get a new one in its place.
+        tails = [
+            change.appended_at is not None
+            and not only_firsts
+            and len({rank // ranks.per_host for rank, theirs in enumerate(lengths) if path in theirs}) > 1
             for path, change in sent
+        ]
+        wanted = [
+            self._works and self._needs(path, change, only_firsts, is_tail)
+            for (path, change), is_tail in zip(sent, tails, strict=True)
         ]
         everyones = ranks.gather(wanted)
         for number, (path, change) in enumerate(sent):
             if any(theirs[number] for theirs in everyones):
-                self._send(path, change, wanted[number], is_tail=len(changes[path]) > 1)
+                self._send(path, change, wanted[number], tails[number])
         self._known = self._listing() if sent else now
         ranks.barrier()
         arrived = [(path, change) for path, change in sent if version_of(path) == change.version]
+        ranks.barrier()  # the host's first rank may append next
         return {path: change.appended_at for path, change in arrived if change.appended_at is not None}
+
+    def _gather_appended(self) -> list[dict[Path, int]]:
+        own = {moved(path, self._to_firsts): length for path, length in self.appended.items()}
+        held = held_open(self.appended.__contains__).values() if own else ()
+        self.appended = {path: path.stat().st_size for path in held}
+        return [{moved(path, self._from_firsts): it[path] for path in it} for it in self._ranks.gather(own)]
 
     def pass_over_changes(self) -> None:
         """They stay on this host."""
-        self._known, self.appended = self._listing(), set()
+        self._known, self.appended = self._listing(), {}
 
     def remove_copies(self) -> None:
         """The output holds each file once."""

@@ -107,6 +107,7 @@ class ScriptTrainers:
         vars(trainer)[_NOTE] = _Note(arguments.settings, arguments.written, self.count)
         loggers.continue_runs(trainer, worker.job, self.count)
         self._show_or_hide_ranks(arguments.written)
+        self.meetings.writes.decide(is_repeat=ranks.repeats_first_rank)
         # The script may ask such a Trainer for its rank, or for its strategy's collectives, at once.
         if arguments.written is not Written.FOR_ONE_DEVICE or ranks.world > 1:
             self._run_of(trainer)
