@@ -23,15 +23,19 @@ def test_a_seeds_program_gives_the_stock_result_on_one_two_and_three_hosts(seed)
     ("features", "cluster"),
     [
         ("best-checkpoint first-rank-saves csv-logger validation-list metric-computed loss-list", (2, 1)),
-        ("prediction-writer epoch-log-file memory-logger saves-a-checkpoint step-counter loss-total", (2, 2)),
+        (
+            "prediction-writer epoch-log-file memory-logger saves-a-checkpoint step-counter loss-total "
+            "appended-row",
+            (2, 2),
+        ),
         ("combined-cycle lazy sparse metric-of-lists class-attribute", (3, 1)),
         ("schedule-from-length reentrant callback-closure late-validation-array", (3, 1)),
         (
             "sized-stream estimated-schedule validation-stream unused metric-never-reset first-rank-tests",
             (2, 1),
         ),
-        ("one-cycle kept-checkpoints", (2, 1)),
-        ("rate-finder loss-list", (2, 1)),
+        ("one-cycle kept-checkpoints mean-of-losses", (3, 1)),
+        ("rate-finder loss-list early-log-file appended-row copies-a-file", (1, 2)),
         ("combined-stream gathers-on-one-device log-epoch", (1, 1)),
     ],
 )
@@ -47,6 +51,8 @@ def test_training_is_shared_and_gives_one_devices_result(features, cluster):
         "step-log-file",
         "skipped-step",
         "metric-of-moments",
+        "metric-of-batches",
+        "largest-loss",
         "guarded-all-reduce",
     ],
 )
@@ -59,12 +65,16 @@ def test_steps_that_cannot_be_shared_run_whole_and_give_one_devices_result(featu
     [
         "batch-norm gather-objects prediction-parts first-rank-saves ddp-options",
         "gather-uneven reduce-in-submodule gather-with-gradients",
-        "batch-norm weight-averaging",
+        "batch-norm weight-averaging combined-shortest log-of-all-ranks",
         "batch-norm manual-every-other two-validations metric-object",
     ],
 )
 def test_a_script_for_several_devices_gives_stock_ddps_result(features):
     assert judge(program(features, is_ddp=True), [(2, 1)]).kind == "same"
+
+
+def test_the_ranks_of_one_host_each_add_their_lines_to_a_log_under_ddp():
+    assert judge(program("log-of-all-ranks", is_ddp=True), [oracle.TWO_PROCESSES]).kind == "same"
 
 
 def test_a_loader_with_its_own_iterator_weighs_an_uneven_last_batch_by_its_samples():

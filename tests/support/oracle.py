@@ -109,7 +109,10 @@ def difference(ours, stock, path="the result"):
 def judge(program, clusters=None, release=None):
     """The verdict of the first cluster on which the program does not give the stock result."""
     # The processes of one host share a disk, which matters only to a script with files.
-    clusters = clusters or (*CLUSTERS, *[TWO_PROCESSES] * bool(re.search(r"open\(|\.save", program.source)))
+    clusters = clusters or (
+        *CLUSTERS,
+        *[TWO_PROCESSES] * bool(re.search(r"open\(|\.save|FileHandler", program.source)),
+    )
     with tempfile.TemporaryDirectory() as scratch:
         (folder := Path(scratch, "source")).mkdir()
         (folder / "script.py").write_text(program.source)

@@ -347,8 +347,40 @@ FEATURES = {
     "metric-never-reset": feature(
         only="one",
         init="self.total = torchmetrics.SumMetric()",
-        step="self.total.update(y.sum())",
+        step="self.total.update(y)",
         after='seen["total"] = model.total.compute()',
+    ),
+    "mean-of-losses": feature(
+        init="self.fit_mean, self.val_mean = torchmetrics.MeanMetric(), torchmetrics.MeanMetric()",
+        step='self.fit_mean(loss)\nself.log("fit_mean", self.fit_mean, on_step=False, on_epoch=True)',
+        val_step="if not dataloader_idx:\n    self.val_mean.update(loss)",
+        val_end='seen.setdefault("means", []).append(self.val_mean.compute())\nself.val_mean.reset()',
+    ),
+    "largest-loss": feature(
+        only="one",
+        init="self.worst = torchmetrics.MaxMetric()",
+        step="self.worst.update(loss)",
+        after='seen["worst"] = model.worst.compute()',
+    ),
+    "metric-of-batches": feature(
+        only="one",
+        top="""
+        class Meter(torchmetrics.Metric):
+            def __init__(self):
+                super().__init__()
+                self.add_state("total", torch.tensor(0.0), "sum")
+                self.add_state("count", torch.tensor(0), "sum")
+
+            def update(self, out, y):
+                self.total += (out - y).abs().mean()
+                self.count += 1
+
+            def compute(self):
+                return self.total / self.count
+        """,
+        init="self.meter = Meter()",
+        step="self.meter.update(out.detach(), y)",
+        after='seen["meter"] = model.meter.compute()',
     ),
     "metric-of-moments": feature(
         only="one",
@@ -455,7 +487,7 @@ FEATURES = {
         loss="loss = loss + 0.1 * from_all(out).square().mean()",
     ),
     "gather-with-gradients": feature(
-        only="ddp", loss="loss = loss + 0.1 * self.all_gather(out, sync_grads=True).var()"
+        only="ddp", loss="loss = loss + 0.1 * self.all_gather(out, sync_grads=True).var(correction=0)"
     ),
     "reduce-in-submodule": feature(
         only="ddp",
@@ -520,6 +552,45 @@ FEATURES = {
         only="one",
         epoch_end='with open("epochs.txt", "a") as log:\n    print(self.current_epoch, file=log)',
         after='seen["epochs"] = Path("epochs.txt").read_text()',
+    ),
+    "early-log-file": feature(
+        only="one",
+        top="""
+        import logging
+        log = logging.Logger("own")
+        log.addHandler(logging.FileHandler("own.log"))
+        log.info("loading")
+        """,
+        epoch_end='log.info("epoch %d", self.current_epoch)',
+        after='seen["log"] = Path("own.log").read_text()',
+    ),
+    "appended-row": feature(
+        only="one",
+        after="""
+        with open("results.txt", "a") as results:
+            print(trainer.global_step, file=results)
+        seen["results"] = Path("results.txt").read_text()
+        """,
+    ),
+    "log-of-all-ranks": feature(
+        only="ddp",
+        top='everyones = open("ranks.log", "a")\nprint("start", file=everyones, flush=True)',
+        after="""
+        print("end", file=everyones, flush=True)
+        everyones.close()
+        $barrier
+        seen["log"] = sorted(Path("ranks.log").read_text().split())
+        """,
+    ),
+    "copies-a-file": feature(
+        only="one",
+        top="import shutil, time",
+        epoch_end="""
+        time.sleep(0.2 * self.trainer.is_global_zero)
+        torch.save(self.head.state_dict(), name := f"head-{self.current_epoch}.pt")
+        shutil.copy2(name, f"{name}.backup")
+        seen["is whole"] = os.path.getsize(name) == Path(f"{name}.backup").stat().st_size > 0
+        """,
     ),
     "step-log-file": feature(
         only="one",
