@@ -20,6 +20,8 @@ from lightning_byoc.runtime.user_state import UserState
 _measured: set[int] = set()
 # Among how many ranks a loader will be shared, for as long as its length should say so.
 _sharers: list[int] = []
+# The lengths that the last `configure_optimizers` was given. They count the ranks' steps already.
+_shared_lengths: list[int] = []
 
 
 def observe_loader_lengths() -> None:
@@ -32,7 +34,8 @@ def observe_loader_lengths() -> None:
         is_plain = type(loader.sampler) in (RandomSampler, SequentialSampler) and loader.batch_size
         if is_plain and _sharers and _sharers[0] > 1:
             _measured.discard(batches)
-            return batches // _sharers[0] if loader.drop_last else math.ceil(batches / _sharers[0])
+            _shared_lengths.append((math.floor if loader.drop_last else math.ceil)(batches / _sharers[0]))
+            return _shared_lengths[-1]
         _measured.add(batches)
         return batches
 
@@ -43,6 +46,7 @@ def observe_loader_lengths() -> None:
 def with_shared_lengths(replicas: int) -> Iterator[None]:
     """For `configure_optimizers`, where a loader's length can only mean the steps of an epoch."""
     _sharers.append(replicas)
+    _shared_lengths.clear()
     try:
         yield
     finally:
@@ -75,7 +79,7 @@ class ScheduleStretch:
             if trainer.num_training_batches in lengths
             else max(lengths, default=0)
         )
-        if not 0 < shared < (alone := lengths.get(int(shared), 0)):
+        if shared in _shared_lengths or not 0 < shared < (alone := lengths.get(int(shared), 0)):
             return ""
         self._steps = math.ceil(alone / accumulated), math.ceil(shared / accumulated)
         epochs = max(trainer.max_epochs or 0, 0)
