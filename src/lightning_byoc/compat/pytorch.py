@@ -31,6 +31,11 @@ def release_ddp(model: DistributedDataParallel) -> None:
     model._remove_autograd_hooks()
 
 
+def gradient_hooks(parameter: torch.Tensor) -> dict[int, Callable[[torch.Tensor], Any]]:
+    """The dictionary that `register_hook` fills, and that autograd reads at each backward pass."""
+    return {} if parameter._backward_hooks is None else parameter._backward_hooks
+
+
 def set_timeout(group: ProcessGroup, timeout: timedelta) -> None:
     """A device mesh makes its groups with torch's default, and in torch 2.7 takes no other."""
     _set_pg_timeout(timeout, group)

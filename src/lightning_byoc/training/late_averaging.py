@@ -10,7 +10,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from lightning_byoc.runtime.distributed import DistContext
+from lightning_byoc.compat.pytorch import gradient_hooks
+from lightning_byoc.runtime.distributed import DistContext, Written
 
 _NONE, _DENSE, _SPARSE = range(3)
 
@@ -45,12 +46,23 @@ def copy_first_ranks_weights(model: nn.Module) -> ExitStack:
 
 @contextmanager
 def averaging_gradients(model: nn.Module, ranks: DistContext, counts: bool) -> Iterator[None]:
-    """Surrounds a backward pass. `counts` is False for one over a filler batch."""
+    """Surrounds a backward pass. `counts` is False for one over a filler batch.
+
+    A parameter's hooks get the average, as they would get the whole gradient on one device.
+    """
     parameters = [it for it in model.parameters() if not is_lazy(it)]
     earlier = [parameter.grad for parameter in parameters]
     for parameter in parameters:
         parameter.grad = None
-    yield
+    hooked = [] if ranks.written is Written.FOR_DDP else filter(gradient_hooks, parameters)
+    hooks = {parameter: gradient_hooks(parameter).copy() for parameter in hooked}
+    for parameter in hooks:
+        gradient_hooks(parameter).clear()
+    try:
+        yield
+    finally:
+        for parameter, held_back in hooks.items():
+            gradient_hooks(parameter).update(held_back)
     own = [parameter.grad if counts else None for parameter in parameters]
     kinds = torch.tensor([_NONE if it is None else _SPARSE if it.is_sparse else _DENSE for it in own])
     ranks.waiting(dist.all_reduce, kinds, dist.ReduceOp.MAX, ranks.group)
@@ -59,6 +71,8 @@ def averaging_gradients(model: nn.Module, ranks: DistContext, counts: bool) -> I
             new = (
                 _sparse_sum(parameter, new, ranks) if kind == _SPARSE else _sum(parameter, new)
             ) / ranks.world
+            for hook in hooks.get(parameter, {}).values():
+                new = new if (changed := hook(new)) is None else changed
         # A parameter that no rank has used keeps no gradient, or momentum would move it.
         parameter.grad = old if new is None else new if old is None else old + new
 

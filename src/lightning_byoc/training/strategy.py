@@ -21,6 +21,7 @@ from torch.optim import LBFGS
 from lightning_byoc.compat.patching import blank, patch_method
 from lightning_byoc.compat.pytorch import (
     fix_gradient_buckets,
+    gradient_hooks,
     release_ddp,
     syncs_buffers_next,
     time_buffer_exchange,
@@ -172,6 +173,8 @@ class SampleWeightedDDP(JobSteps, DDPStrategy):
         if (scale := self._loss_scale * weight.share * ranks.replicas) != 1:
             closure_loss = closure_loss * scale
         self._gradients_done_at = 0
+        if self._has_early_hooks():
+            ranks.peers.lessons.learn(Lesson.LATE_AVERAGING, "a parameter has a hook on its gradient.")
         with ExitStack() as during:
             during.enter_context(ranks.peers.waiting("backward", "the backward pass"))
             if self._averages_late:
@@ -189,6 +192,12 @@ class SampleWeightedDDP(JobSteps, DDPStrategy):
         if self._gradients_done_at:
             ranks.stopwatch.waited(Part.OTHER_RANKS, monotonic() - self._gradients_done_at)
         return loss
+
+    def _has_early_hooks(self) -> bool:
+        """Under DDP's wrapper, a hook that clips would see only this rank's part of the gradient."""
+        is_wrapped = self.has_replicas and not self._averages_late
+        is_stock = self._ranks.written is Written.FOR_DDP
+        return is_wrapped and not is_stock and any(map(gradient_hooks, self._parameters))
 
     def _averaging_late(self, counts: bool) -> Any:
         """The plugin's method runs between the hooks that come before and after a backward pass."""
