@@ -9,7 +9,9 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,7 @@ import torch
 from lightning_byoc.compat.patching import wrap_file_function
 from lightning_byoc.frontends.script.shared_files import SharedFiles
 from lightning_byoc.runtime import write_watch
+from lightning_byoc.runtime.databases import is_database
 from lightning_byoc.runtime.distributed import DistContext
 from lightning_byoc.runtime.open_files import redirect_writers
 from lightning_byoc.runtime.workspace import Workspace, is_in
@@ -39,6 +42,8 @@ class RepeatedWrites:
     def install(self) -> None:
         wrap_file_function(builtins, "open", self._open)
         wrap_file_function(torch, "save", self._save)
+        for name in ("sqlite3", "sqlite3.dbapi2") if find_spec("_sqlite3") else ():
+            wrap_file_function(import_module(name), "connect", self._connect)
         for module, name in (
             (os, "mkdir"),
             (os, "remove"),
@@ -77,7 +82,8 @@ class RepeatedWrites:
                 shutil.copy2(private, path)
                 redirect_writers(private, path)
                 self._own.add(path)
-            private.unlink(missing_ok=True)
+            if not is_database(private):  # an open connection would refuse to write
+                private.unlink(missing_ok=True)
         self._private, self.appended_by_first = {}, {}
 
     def _result(self, name: Any) -> Path | None:
@@ -109,6 +115,18 @@ class RepeatedWrites:
 
     def _save(self, stock: Callable[..., Any], obj: Any, f: Any, *given: Any, **named: Any) -> Any:
         return stock(obj, self._place(f, writes=True, keeps_content=False), *given, **named)
+
+    def _connect(self, stock: Callable[..., Any], database: Any, *given: Any, **named: Any) -> Any:
+        is_file = database not in ("", ":memory:") and not named.get("uri")
+        if is_file and self._ranks.local_rank and (path := self._repeated(database)):
+            if path not in self._private:
+                self._private[path] = copy = Path(tempfile.mkdtemp(dir=self._folder), path.name)
+                with closing(stock(copy)) as new:
+                    if os.path.lexists(path):  # unlike a copy of the file, this waits for a writer
+                        with closing(stock(path)) as old:
+                            old.backup(new)
+            database = self._place(database, writes=True, keeps_content=False)
+        return stock(database, *given, **named)
 
     def _place(self, name: Any, writes: bool, keeps_content: bool) -> Any:
         if not (path := self._repeated(name)):
