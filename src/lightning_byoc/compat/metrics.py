@@ -175,6 +175,10 @@ def updates_of(metric: Metric) -> int:
     return metric._update_count
 
 
+def take_back_updates(metric: Metric, state: dict[str, Any], updates: int) -> None:
+    vars(metric).update(state, _update_count=updates)
+
+
 def empty_metric(metric: Metric) -> None:
     """A subclass's `reset` may keep some of its states."""
     Metric.reset(metric)

@@ -155,6 +155,12 @@ class StreamLoader(Loader):
     def _steps(self, epoch: int, position: int, cycle: int) -> Iterator[tuple[Any, BatchWeight]]:
         batches, filler, taken, latest = self._opened or self._open(epoch, position, None)
         self._opened = None
+        if self.is_whole and self._is_counted and not self.training:
+            # Each batch counts for its part of the global batch that one device would have.
+            while parts := list(itertools.islice(batches, self.ranks.replicas)):
+                total = sum(samples for _, samples in parts)
+                yield from ((batch, BatchWeight(samples, total)) for batch, samples in parts)
+            return
         keeps_state = self.training and self.restores_itself
         for step in itertools.count(position + self.stride, self.stride):
             before = self._state() if keeps_state and taken else None

@@ -21,6 +21,8 @@ from lightning_byoc.compat.metrics import (
     restore_metric,
     restore_stock_totals,
     stock_totals,
+    take_back_updates,
+    updates_of,
 )
 from lightning_byoc.data.job_loaders import JobLoaders
 from lightning_byoc.runtime.distributed import DistContext
@@ -77,7 +79,13 @@ class MetricAggregator:
 
     @property
     def may_be_filler(self) -> bool:
-        return self.loaders.model_fetches or not self._samples
+        return self.loaders.model_fetches or self._is_filler
+
+    @property
+    def _is_filler(self) -> bool:
+        """A learning rate finder's steps have fillers too."""
+        is_empty = not self.loaders.weight.samples and self.ranks.peers.is_in_step and self.trainer.training
+        return is_empty or not self._samples
 
     def torchmetrics(self) -> dict[str, Metric]:
         modules = self.trainer.lightning_module.named_modules()
@@ -112,13 +120,12 @@ class MetricAggregator:
     def ignoring_filler(self) -> Iterator[None]:
         """torchmetrics objects forget what they are given within this, if the batch has no weight."""
         metrics = self.torchmetrics().values() if self.may_be_filler else ()
-        before = [(metric, _state_of(metric)) for metric in metrics]
+        before = [(metric, _state_of(metric), updates_of(metric)) for metric in metrics]
         try:
             yield
         finally:
-            if not self._samples:
-                for metric, state in before:
-                    vars(metric).update(state)
+            for metric, state, updates in before if self._is_filler else ():
+                take_back_updates(metric, state, updates)
 
     def record_loss(self, output: Any) -> None:
         loss = output.get("loss") if isinstance(output, Mapping) else output

@@ -28,7 +28,8 @@ class SharedMetrics:
 
     def _on_update(self, metric: Metric, given: list[Any]) -> dict[str, Any]:
         aggregator = self._aggregator
-        if aggregator.is_between_steps or self._ranks.written is Written.FOR_DDP:
+        has_batch = self._ranks.peers.is_in_step or not aggregator.is_between_steps
+        if not has_batch or self._ranks.written is Written.FOR_DDP:
             return {}
         if not all(isinstance(it, int | float) or getattr(it, "ndim", None) == 0 for it in given):
             return {}
