@@ -14,14 +14,17 @@ from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
-from support.oracle import judge, shrink
+from support.oracle import FailsUnderStock, Verdict, judge, shrink
 from support.programs import Program
 
 
 def try_seed(options: argparse.Namespace, seed: int) -> tuple[Any, Any]:
     program = Program.from_seed(seed)
     with redirect_stdout(io.StringIO()):  # the jobs' logs
-        verdict = judge(program, release=options.release)
+        try:
+            verdict = judge(program, release=options.release)
+        except FailsUnderStock as error:
+            return program, Verdict("invalid", detail=str(error)[-300:])
         if verdict.kind != "same" and options.shrink:
             return shrink(program, verdict, options.release)
     return program, verdict
@@ -52,7 +55,7 @@ def main() -> None:
     print(
         f"Of {len(seeds)} programs, {counts['same']} gave the stock result, {counts['refused']} were "
         f"refused, and {counts['silent']} differed silently. {counts['ddp']} were for DDP, and "
-        f"{counts['whole']} trained whole."
+        f"{counts['whole']} trained whole. {counts['invalid']} failed under stock Lightning too."
     )
     sys.exit(counts["silent"] > 0)
 

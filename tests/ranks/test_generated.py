@@ -34,8 +34,8 @@ def test_a_seeds_program_gives_the_stock_result_on_one_two_and_three_hosts(seed)
             "sized-stream estimated-schedule validation-stream unused metric-never-reset first-rank-tests",
             (2, 1),
         ),
-        ("one-cycle kept-checkpoints mean-of-losses", (3, 1)),
-        ("rate-finder loss-list early-log-file appended-row copies-a-file", (1, 2)),
+        ("one-cycle kept-checkpoints mean-of-losses gradient-hook", (3, 1)),
+        ("rate-finder loss-list early-log-file appended-row copies-a-file database", (1, 2)),
         ("combined-stream gathers-on-one-device log-epoch", (1, 1)),
     ],
 )
@@ -51,7 +51,6 @@ def test_training_is_shared_and_gives_one_devices_result(features, cluster):
         "step-log-file",
         "skipped-step",
         "metric-of-moments",
-        "metric-of-batches",
         "largest-loss",
         "guarded-all-reduce",
     ],
@@ -75,6 +74,21 @@ def test_a_script_for_several_devices_gives_stock_ddps_result(features):
 
 def test_the_ranks_of_one_host_each_add_their_lines_to_a_log_under_ddp():
     assert judge(program("log-of-all-ranks", is_ddp=True), [oracle.TWO_PROCESSES]).kind == "same"
+
+
+@pytest.mark.parametrize(
+    ("numbers", "features", "cluster", "is_whole"),
+    [
+        # The schedule's last step is the number of batches in one device's epoch.
+        ((42, 11, 2), "one-cycle second-trainer late-gradient-hook", (2, 1), False),
+        # The last rank's last batch is a filler.
+        ((41, 21, 2), "validation-stream metric-computed mean-of-losses rate-finder", (3, 1), False),
+        ((38, 26, 2), "metric-of-batches", (2, 1), True),
+    ],
+)
+def test_sizes_that_meet_by_chance_give_one_devices_result(numbers, features, cluster, is_whole):
+    chosen = Program(False, numbers, tuple(features.split()))
+    assert judge(chosen, [cluster]) == Verdict("same", ran_whole=is_whole)
 
 
 def test_a_loader_with_its_own_iterator_weighs_an_uneven_last_batch_by_its_samples():

@@ -31,6 +31,10 @@ class Verdict:
     ran_whole: bool = False
 
 
+class FailsUnderStock(Exception):
+    """Some features do not go together, and such a program has no right result."""
+
+
 def results_in(log):
     return [json.JSONDecoder().raw_decode(log, found.end())[0] for found in re.finditer("RESULT ", log)]
 
@@ -51,7 +55,8 @@ def run_stock(folder, *arguments, ranks=0):
         process.join(120)
         process.kill()
     log = (work / "log").read_text()
-    assert [process.exitcode for process in processes] == [0] * len(processes), log
+    if any(process.exitcode != 0 for process in processes):
+        raise FailsUnderStock(log)
     return results_in(log)[0]
 
 
@@ -111,7 +116,7 @@ def judge(program, clusters=None, release=None):
     # The processes of one host share a disk, which matters only to a script with files.
     clusters = clusters or (
         *CLUSTERS,
-        *[TWO_PROCESSES] * bool(re.search(r"open\(|\.save|FileHandler", program.source)),
+        *[TWO_PROCESSES] * bool(re.search(r"open\(|\.save|FileHandler|connect", program.source)),
     )
     with tempfile.TemporaryDirectory() as scratch:
         (folder := Path(scratch, "source")).mkdir()

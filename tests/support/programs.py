@@ -213,7 +213,7 @@ FEATURES = {
     ),
     **{
         f"combined-{name}": feature(
-            "loader length",
+            "loader length" if only else "loader length passes",
             only,
             top=f"{STREAM}\n"
             f'train_loader = CombinedLoader({{"a": train_loader, '
@@ -311,10 +311,18 @@ FEATURES = {
         forward="hidden = self.spare(hidden) if self.current_epoch == 1 else hidden",
     ),
     "reentrant": feature(
-        "manual",
+        "manual passes",
         init="self.block = nn.Linear(6, 6)",
         forward="hidden = checkpoint(self.block, hidden, "
         "use_reentrant=True) if self.training else self.block(hidden)",
+    ),
+    "gradient-hook": feature(
+        "copy", before="model.body[0].weight.register_hook(lambda gradient: gradient.clamp(-0.02, 0.02))"
+    ),
+    "late-gradient-hook": feature(
+        "copy",
+        epoch_start="if self.current_epoch == 1 and self.body[0].bias.requires_grad:\n"
+        "    self.body[0].bias.register_hook(torch.tanh)",
     ),
     "unfreeze": feature("manual", "one", epoch_start="self.body.requires_grad_(self.current_epoch > 0)"),
     "batch-norm": feature(
@@ -522,6 +530,7 @@ FEATURES = {
     ),
     "csv-logger": feature(
         "logger",
+        step='self.log("rate", self.trainer.optimizers[0].param_groups[0]["lr"], sync_dist=True)',
         options='options.update(logger=CSVLogger("logs"), log_every_n_steps=1)',
         after="""
         with open(Path(trainer.logger.log_dir, "metrics.csv")) as table:
@@ -557,11 +566,11 @@ FEATURES = {
         only="one",
         top="""
         import logging
-        log = logging.Logger("own")
-        log.addHandler(logging.FileHandler("own.log"))
-        log.info("loading")
+        journal = logging.Logger("own")
+        journal.addHandler(logging.FileHandler("own.log"))
+        journal.info("loading")
         """,
-        epoch_end='log.info("epoch %d", self.current_epoch)',
+        epoch_end='journal.info("epoch %d", self.current_epoch)',
         after='seen["log"] = Path("own.log").read_text()',
     ),
     "appended-row": feature(
@@ -591,6 +600,16 @@ FEATURES = {
         shutil.copy2(name, f"{name}.backup")
         seen["is whole"] = os.path.getsize(name) == Path(f"{name}.backup").stat().st_size > 0
         """,
+    ),
+    "database": feature(
+        only="one",
+        top="import contextlib, sqlite3",
+        epoch_end="""
+        with contextlib.closing(sqlite3.connect("runs.db")) as runs, runs:
+            runs.execute("create table if not exists epochs(number)")
+            runs.execute("insert into epochs values(?)", [self.current_epoch])
+        """,
+        after='seen["runs"] = sqlite3.connect("runs.db").execute("select * from epochs").fetchall()',
     ),
     "step-log-file": feature(
         only="one",
