@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -61,9 +62,13 @@ class BatchRequests:
     """A sampler whose epoch can be swapped under persistent workers."""
 
     issue: Callable[[], Iterator[BatchRequest]]
+    # A step pushes the planning code out of the CPU's cache, so it is quicker to plan many batches at once.
+    planned_at_once = 64
 
     def __iter__(self) -> Iterator[BatchRequest]:
-        return self.issue()
+        requests = self.issue()
+        while planned := list(islice(requests, self.planned_at_once)):
+            yield from planned
 
 
 def loader_like(original: DataLoader[Any], batches: Batches, requests: BatchRequests) -> DataLoader[Any]:

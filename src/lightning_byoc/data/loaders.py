@@ -219,6 +219,8 @@ class IndexedLoader(Loader):
         if self.is_whole:
             parts = self._global_batch if self.training else self._every_part
         self._requests.issue = partial(self._issue, parts, epoch, cycle, position)
+        # `has_repeated` must not tell of a batch that the epoch may never reach.
+        self._requests.planned_at_once = 1 if self.is_combined else BatchRequests.planned_at_once
         filler = self._borrowed_filler() if ranks.lockstep and 0 in self.shard_sizes else None
         # Where all ranks of a replica run a step to its end, the metrics of only one of them count.
         if ranks.repeats_steps:
