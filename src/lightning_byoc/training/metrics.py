@@ -138,6 +138,8 @@ class MetricAggregator:
         running = self.training.epoch.named(_RETURNED_LOSS)
         if self._scaler is None:
             running.add(loss, samples)
+            if loss.is_cpu and math.isfinite(running.total):
+                return
         else:  # the scaler skips a step that overflows, and so does the mean
             running.add(loss.nan_to_num(0, 0, 0), samples * loss.isfinite().double())
         # Outside the job's own batches, a learning rate finder drives the loss up on purpose.

@@ -273,11 +273,18 @@ class SampleWeightedDDP(JobSteps, DDPStrategy):
     # What Lightning and the user's code ask of the other ranks
 
     @property
+    def local_rank(self) -> int:
+        """Lightning would read the environment at every step."""
+        return self._metrics.ranks.local_rank
+
+    @property
     def world_size(self) -> int:
-        frame: Any = sys._getframe(1)
-        frame = frame.f_back if frame.f_code.co_name == "world_size" else frame
-        self._ranks.peers.were_counted |= not package_of(frame).startswith("lightning")
-        return self._ranks.world
+        ranks = self._metrics.ranks
+        if ranks.world > 1:
+            frame: Any = sys._getframe(1)
+            frame = frame.f_back if frame.f_code.co_name == "world_size" else frame
+            ranks.peers.were_counted |= not package_of(frame).startswith("lightning")
+        return ranks.world
 
     def _wait_for_ranks(self, name: str | None = None) -> None:
         peers = self._ranks.peers
