@@ -1,17 +1,14 @@
 """DDP in which every sample counts once, however unevenly the samples fall on the ranks."""
 
 import re
-import sys
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from time import monotonic
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from lightning import Trainer
 from lightning.fabric.plugins.environments.torchelastic import TorchElasticEnvironment
-from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.fabric.utilities.seed import reset_seed
 from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor, nn
@@ -26,8 +23,6 @@ from lightning_byoc.compat.pytorch import (
     syncs_buffers_next,
     time_buffer_exchange,
 )
-from lightning_byoc.compat.trainer import ROUTINE_BARRIERS
-from lightning_byoc.runtime.collectives import meet, package_of, users_line
 from lightning_byoc.runtime.distributed import Written, broadcast_buffers
 from lightning_byoc.runtime.lessons import Lesson
 from lightning_byoc.runtime.stopwatch import Part
@@ -38,14 +33,14 @@ from lightning_byoc.training.late_averaging import (
     needs_late_averaging,
 )
 from lightning_byoc.training.metrics import MetricAggregator
+from lightning_byoc.training.rank_calls import RankCalls
 from lightning_byoc.training.schedules import with_shared_lengths
-from lightning_byoc.training.steps import JobSteps
 
 # What DDP's wrapper says of reentrant checkpointing, and of a sparse gradient that it did not expect.
 _BEYOND_DDP = re.compile(r"ready only once|ready twice|sparse", re.IGNORECASE)
 
 
-class SampleWeightedDDP(JobSteps, DDPStrategy):
+class SampleWeightedDDP(RankCalls):
     def __init__(self, settings: Settings, metrics: MetricAggregator, ddp_options: dict[str, Any]) -> None:
         ranks = metrics.ranks
         ours = {"find_unused_parameters": settings.find_unused_parameters, "gradient_as_bucket_view": True}
@@ -269,78 +264,3 @@ class SampleWeightedDDP(JobSteps, DDPStrategy):
         # Not through DDP's forward, which starts a collective that a rank with no batch would never join.
         with self.precision_plugin.val_step_context():
             return super()._evaluate(step, *args, **kwargs)
-
-    # What Lightning and the user's code ask of the other ranks
-
-    @property
-    def local_rank(self) -> int:
-        """Lightning would read the environment at every step."""
-        return self._metrics.ranks.local_rank
-
-    @property
-    def world_size(self) -> int:
-        ranks = self._metrics.ranks
-        if ranks.world > 1:
-            frame: Any = sys._getframe(1)
-            frame = frame.f_back if frame.f_code.co_name == "world_size" else frame
-            ranks.peers.were_counted |= not package_of(frame).startswith("lightning")
-        return ranks.world
-
-    def _wait_for_ranks(self, name: str | None = None) -> None:
-        peers = self._ranks.peers
-        # A script for one device may save a checkpoint on the first rank alone.
-        is_lightnings = package_of(sys._getframe(2)) == "lightning"
-        if self._ranks.world > 1 and not (peers.are_hidden and is_lightnings):
-            peers.on_collective("barrier", False)
-            meet(self._ranks, "barrier")
-            if not (name or "").endswith(ROUTINE_BARRIERS):
-                peers.on_barrier(name)
-
-    def broadcast(self, obj: Any, src: int = 0) -> Any:
-        # It may also ask for `trainer.log_dir` there, which every rank knows by itself.
-        if self._ranks.peers.are_hidden and sys._getframe(1).f_code.co_name != "log_dir":
-            meet(self._ranks, "broadcast")
-            return self._ranks.broadcast(obj, src)
-        return super().broadcast(obj, src)
-
-    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
-        if self._ranks.peers.are_hidden:
-            return self._ranks.broadcast(bool(decision), 0)
-        (agreeing,) = self._ranks.all_reduce_sum(bool(decision))
-        return agreeing == self._ranks.world if all else agreeing > 0
-
-    def reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
-        if package_of(sys._getframe(1)) != "lightning":
-            self._check_knowledge_of_ranks("reduce")
-        return super().reduce(tensor, group, reduce_op)
-
-    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
-        """A rank with fewer rows repeats some, just as Lightning's DistributedSampler repeats samples."""
-        ranks = self._ranks
-        self._check_knowledge_of_ranks("all_gather", sync_grads)
-        if ranks.world > 1 and group in (None, dist.group.WORLD) and not ranks.peers.are_hidden:
-            ranks.peers.on_collective("all_gather", True)
-            meet(ranks, "self.all_gather")
-            if tensor.ndim and not (ranks.written is Written.FOR_DDP and ranks.peers.is_in_step):
-                rows = int(ranks.all_reduce_max(len(tensor))[0])
-                if not len(tensor):
-                    tensor = torch.cat([tensor, tensor.new_zeros(rows, *tensor.shape[1:])])
-                elif len(tensor) < rows:
-                    tensor = tensor[torch.arange(rows, device=tensor.device) % len(tensor)]
-        return super().all_gather(tensor, group, sync_grads)
-
-    def _check_knowledge_of_ranks(self, call: str, sync_grads: bool = False) -> None:
-        """Code that has counted the ranks expects a part from each. Other code expects its own."""
-        if self._ranks.acts_as_one_device and (sync_grads or self._ranks.peers.were_counted):
-            self._ranks.peers.lessons.learn(Lesson.KNOWS_RANKS, f"{users_line()} calls {call}.")
-
-    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
-        """Hosts share no disk, so a file that rank 0 wrote is sent to the ranks that lack it."""
-        present = self._ranks.gather(get_filesystem(checkpoint_path).exists(checkpoint_path))
-        if all(present) or not any(present):
-            loaded = super().load_checkpoint(checkpoint_path, weights_only)
-            self._ranks.barrier()  # rank 0 may delete the file next
-            return loaded
-        holder = present.index(True)
-        loaded = super().load_checkpoint(checkpoint_path, weights_only) if self._ranks.rank == holder else {}
-        return self._ranks.broadcast(loaded, holder)
