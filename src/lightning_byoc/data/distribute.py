@@ -8,7 +8,8 @@ from lightning.fabric.utilities.data import sized_len
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from lightning_byoc.compat.data import has_own_iterator, with_sampler
-from lightning_byoc.data.loaders import IndexedLoader, Loader
+from lightning_byoc.data.indexed_loader import IndexedLoader
+from lightning_byoc.data.loaders import Loader
 from lightning_byoc.data.sampler import DISTRIBUTED, EpochSampler, RankSampler
 from lightning_byoc.data.shard_plan import ShardPlan
 from lightning_byoc.data.sharding import host_folders, is_sharded, rank_with_other_samples

@@ -14,7 +14,8 @@ from lightning_byoc.compat.data import prepare_workers, stop_workers, with_ddps_
 from lightning_byoc.compat.trainer import distributes_samplers
 from lightning_byoc.data.batches import BatchWeight
 from lightning_byoc.data.distribute import Distribution, distribute
-from lightning_byoc.data.loaders import IndexedLoader, Loader
+from lightning_byoc.data.indexed_loader import IndexedLoader
+from lightning_byoc.data.loaders import Loader
 from lightning_byoc.data.sharding import hosts_hold_shards
 from lightning_byoc.data.stream_loader import StreamLoader
 from lightning_byoc.data.view import users_own

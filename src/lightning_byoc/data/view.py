@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from lightning_byoc.data.loaders import IndexedLoader, Loader
+from lightning_byoc.data.indexed_loader import IndexedLoader
+from lightning_byoc.data.loaders import Loader
 
 
 class LoaderView:

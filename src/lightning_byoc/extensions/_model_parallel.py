@@ -18,7 +18,8 @@ from torch.distributed.tensor import DTensor
 from lightning_byoc.checkpoints.shards import map_large_parts, read_like
 from lightning_byoc.checkpoints.staging import copy_to_cpu, weights_on_cpu
 from lightning_byoc.compat.trainer import syncs_batch_norm
-from lightning_byoc.data.loaders import IndexedLoader, Loader
+from lightning_byoc.data.indexed_loader import IndexedLoader
+from lightning_byoc.data.loaders import Loader
 from lightning_byoc.extensions._paging import WeightPager
 from lightning_byoc.runtime.protocols import StateDict
 from lightning_byoc.sagemaker.failure import JobError

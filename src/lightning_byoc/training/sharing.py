@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 from lightning_byoc.compat import loop_state
 from lightning_byoc.compat.metrics import empty_metric
 from lightning_byoc.compat.trainer import callbacks_of, datamodule_of
-from lightning_byoc.data.loaders import IndexedLoader
+from lightning_byoc.data.indexed_loader import IndexedLoader
 from lightning_byoc.runtime import write_watch
 from lightning_byoc.runtime.collectives import users_line
 from lightning_byoc.runtime.distributed import Written, broadcast_buffers

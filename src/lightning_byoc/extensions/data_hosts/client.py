@@ -15,7 +15,7 @@ import torch
 import zmq
 
 from lightning_byoc.data.batches import BatchRequest, BatchRequests, Loaded
-from lightning_byoc.data.loaders import IndexedLoader
+from lightning_byoc.data.indexed_loader import IndexedLoader
 from lightning_byoc.extensions.data_hosts.codec import Codec
 from lightning_byoc.extensions.data_hosts.dataset_watch import DatasetWatch
 from lightning_byoc.runtime import device

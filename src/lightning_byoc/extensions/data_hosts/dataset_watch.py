@@ -2,7 +2,7 @@
 
 from time import monotonic
 
-from lightning_byoc.data.loaders import IndexedLoader
+from lightning_byoc.data.indexed_loader import IndexedLoader
 from lightning_byoc.runtime.user_state import UserState
 from lightning_byoc.sagemaker.failure import JobError
 
