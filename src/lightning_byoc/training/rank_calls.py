@@ -20,11 +20,11 @@ class RankCalls(JobSteps, DDPStrategy):
     @property
     def local_rank(self) -> int:
         """Lightning would read the environment at every step."""
-        return self._metrics.ranks.local_rank
+        return self._ranks.local_rank
 
     @property
     def world_size(self) -> int:
-        ranks = self._metrics.ranks
+        ranks = self._ranks
         if ranks.world > 1:
             frame: Any = sys._getframe(1)
             frame = frame.f_back if frame.f_code.co_name == "world_size" else frame
