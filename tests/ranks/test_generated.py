@@ -3,8 +3,9 @@
 import pytest
 
 from support import oracle
+from support.features import FEATURES, feature
 from support.oracle import Verdict, difference, judge, shrink
-from support.programs import FEATURES, Program, feature
+from support.programs import Program
 
 pytestmark = pytest.mark.slow
 
