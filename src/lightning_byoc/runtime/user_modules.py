@@ -1,18 +1,32 @@
 """Which of the imported modules are the user's own."""
 
 import sys
+import sysconfig
+from functools import cache
 from types import ModuleType
+from typing import Any
 
 # These thousands come before any of the user's code. Searching them would take longer than a small epoch.
 _PRELOADED = frozenset(sys.modules) - {"__main__"}
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
-def modules_in(folder: str) -> dict[str, ModuleType | None]:
-    later = {name: sys.modules.get(name) for name in list(sys.modules) if name not in _PRELOADED}
-    return {
-        name: module
-        for name, module in later.items()
-        if (file := str(getattr(module, "__dict__", {}).get("__file__"))).startswith(folder)
-        and "site-packages" not in file
-        and "lightning_byoc" not in name
-    }
+def users_modules() -> dict[str, ModuleType]:
+    later = [name for name in list(sys.modules) if name not in _PRELOADED]
+    return {name: sys.modules[name] for name in later if is_users_module(name)}
+
+
+def is_users_module(name: Any) -> bool:
+    """The built-in recipes count, because they stand for the user's code."""
+    file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
+    if not isinstance(file, str) or name.startswith("lightning_byoc"):
+        return str(name).startswith("lightning_byoc.recipes.")
+    # torch's compiler writes modules to a cache, under names of its own.
+    package = name.partition(".")[0]
+    return name == "__main__" or (_is_users_file(file) and (package == name or package not in _PRELOADED))
+
+
+@cache
+def _is_users_file(file: str) -> bool:
+    is_installed = "site-packages" in file or "dist-packages" in file or file.startswith(_STANDARD_LIBRARY)
+    return file.startswith("/") and file.endswith(".py") and not is_installed

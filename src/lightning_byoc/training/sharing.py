@@ -20,9 +20,8 @@ from lightning_byoc.runtime.distributed import Written, broadcast_buffers
 from lightning_byoc.runtime.lessons import Lesson
 from lightning_byoc.runtime.protocols import StateDict
 from lightning_byoc.runtime.seeds import random_state, set_random_state
-from lightning_byoc.runtime.user_modules import modules_in
+from lightning_byoc.runtime.user_modules import users_modules
 from lightning_byoc.runtime.user_state import Effect, Fingerprints, UserState
-from lightning_byoc.sagemaker.job import Job
 from lightning_byoc.training.loss_records import LossRecords
 from lightning_byoc.training.metrics import MetricAggregator
 from lightning_byoc.training.shared_metrics import SharedMetrics
@@ -31,8 +30,7 @@ from lightning_byoc.training.shared_metrics import SharedMetrics
 class Sharing:
     """Every rank must call each public method."""
 
-    def __init__(self, job: Job, strategy: Any, metrics: MetricAggregator) -> None:
-        self._source = str(job.source_dir)
+    def __init__(self, strategy: Any, metrics: MetricAggregator) -> None:
         self._strategy, self._metrics = strategy, metrics
         self._trainer, self._ranks, self._loaders = metrics.trainer, metrics.ranks, metrics.loaders
         self._peers = metrics.ranks.peers
@@ -191,7 +189,7 @@ class Sharing:
         roots: dict[str, Any] = {type(model).__name__: model, "datamodule": datamodule_of(trainer)}
         roots |= {f"{type(it).__name__}#{place}": it for place, it in enumerate(callbacks_of(trainer))}
         roots["train_dataloader"] = [it.given for it in self._loaders.train]
-        return UserState(roots | modules_in(self._source), skipped=list(model.parameters()))
+        return UserState(roots | users_modules(), skipped=list(model.parameters()))
 
     def _share(self, otherwise: Lesson) -> None:
         self._shared, self._peers.are_hidden = otherwise, False
