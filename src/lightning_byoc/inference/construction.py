@@ -20,12 +20,15 @@ import torch
 from lightning import LightningDataModule
 from torch import nn
 
-from lightning_byoc.checkpoints.model_state import is_saveable
+from lightning_byoc.checkpoints.serialization import is_saveable
+from lightning_byoc.snapshot.digests import digest
+from lightning_byoc.snapshot.parts import elements_of
 
 # A class or function, a call of one, and a value that cannot be described.
 _NAME, _CALL, _UNKNOWN = "__byoc_name__", "__byoc_call__", "__byoc_unknown__"
 # Anything larger is data, and not a setting.
 _MOST_ITEMS, _MOST_NUMBERS = 100_000, 1_000_000
+_SHARED_ITEMS = 100
 
 
 class ConstructorLog:
@@ -35,6 +38,7 @@ class ConstructorLog:
         """`portable` rewrites a path that only this host has."""
         self._portable = portable
         self._calls: dict[int, dict[str, Any]] = {}
+        self._tables: dict[int, tuple[Any, Any]] = {}
         for base in (nn.Module, LightningDataModule):
             type.__setattr__(base, "__init__", self._noting(base.__init__))
 
@@ -46,6 +50,15 @@ class ConstructorLog:
         return {name: self.describe(value) for name, value in getattr(instance, "_hparams", {}).items()}
 
     def describe(self, value: Any) -> Any:
+        """Every layer of a model may be given the same long table, which is then described only once."""
+        if type(value) not in (list, tuple, dict) or not _SHARED_ITEMS < len(value) <= _MOST_ITEMS:
+            return self._describe(value)
+        content = digest(elements_of(value), lambda it: id(it) if id(it) in self._calls else None).crc
+        if self._tables.get(id(value), (None, None))[0] != (type(value), content):
+            self._tables[id(value)] = (type(value), content), self._describe(value)
+        return self._tables[id(value)][1]
+
+    def _describe(self, value: Any) -> Any:
         kind = type(value)
         if kind in (list, tuple, dict) and len(value) <= _MOST_ITEMS:
             if kind is dict and is_saveable(list(value)):
