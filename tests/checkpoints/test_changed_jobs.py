@@ -117,8 +117,3 @@ def test_a_script_that_was_mended_between_its_fits_goes_on_without_training_the_
 
 def test_weights_that_drift_apart_fail_the_job_by_name(job):
     assert "drifted apart: 'net.4.bias' differs between rank 0 and rank 1" in job(case("Drifts"), 2).fail()
-
-
-def test_an_attribute_that_cannot_be_saved_is_named_once(job):
-    (warning,) = job(case("HoldsALock", epochs=2, checkpoint_every_steps=1)).succeed().warnings
-    assert "model.lock changes during training but cannot be saved" in warning

@@ -20,6 +20,9 @@ FORMATS = REPOSITORY / "tests" / "formats"
 TWO_HOSTS = FORMATS / "1/two-hosts"
 DDP = FORMATS / "15066c5/ddp"
 SCRIPT = FORMATS / "15066c5/script"
+STATES = FORMATS / "states"
+# What its script writes under stock Lightning.
+STOCK_OUTPUTS = {"plain": [0.277, 0.143547], "objects": [0.259614, 0.075857]}
 
 
 def continued(job, checkpoints, step):
@@ -162,3 +165,16 @@ def test_a_newer_or_broken_model_is_refused_with_the_reason(tmp_path):
     (folder / "config.json").write_text(json.dumps({"format_version": 99}))
     with pytest.raises(JobError, match="this model has format 99"):
         load_model(folder)
+
+
+@pytest.mark.parametrize(("sample", "argument"), [("checkpoint-5", "plain"), ("checkpoint-6", "objects")])
+def test_the_state_of_a_scripts_objects_comes_back_from_each_format(job, tmp_path, sample, argument):
+    source = shutil.copytree(STATES / "source", tmp_path / "source")
+    made = job({"lightning-command": f"states.py {argument}", "sagemaker_submit_directory": source})
+    outputs = (continued(made, STATES / sample, 12).data_dir / "outputs.json").read_text()
+    assert json.loads(outputs) == pytest.approx(STOCK_OUTPUTS[argument], abs=1e-5)
+
+
+def test_a_format_3_model_opens_with_the_object_that_its_hook_stored():
+    outputs = load_model(STATES / "model-3")(torch.eye(2)).flatten().tolist()
+    assert outputs == pytest.approx(STOCK_OUTPUTS["objects"], abs=1e-5)

@@ -102,8 +102,12 @@ class Hooks:
     def view_of(self, loader):
         return len(loader)
 
+    undoes_hooks = True
+
     def before_loops_load(self):
         pass
+
+    seek = before_loops_load
 
     def after_start_hooks(self):
         pass

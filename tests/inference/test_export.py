@@ -86,8 +86,8 @@ def test_a_model_that_loads_differently_gets_a_warning(job):
 
 
 def test_what_cannot_be_saved_is_found_before_the_first_step(job):
-    refused = job(case("SavesALock"))
-    assert "checkpoint['lock'] holds a lock" in refused.fail() and not refused.seen("train")
+    refused = job(case("SavesAGenerator"))
+    assert "checkpoint['rates'] holds a generator" in refused.fail() and not refused.seen("train")
 
 
 def test_the_default_monitor_gets_one_warning_if_it_is_never_logged(job):

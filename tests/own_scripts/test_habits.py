@@ -32,7 +32,7 @@ def test_two_hosts_that_are_interrupted_give_the_stock_result(job, name):
     resumed = interrupted.restarted(job).succeed()
     assert_stock_result(resumed, name)
     assert "Resuming from step 6," in resumed.log
-    assert "a restart loses" not in resumed.log
+    assert not resumed.warnings
 
 
 def test_what_hooks_set_on_the_data_holds_on_another_number_of_hosts(job):
@@ -41,22 +41,13 @@ def test_what_hooks_set_on_the_data_holds_on_another_number_of_hosts(job):
     resumed = interrupted.restarted(job, hosts=1).succeed()
     assert_stock_result(resumed, name)
     assert "Resuming from step 6," in resumed.log
-    (warning,) = resumed.warnings
-    assert "train_dataloader.dataset.world_size" in warning
+    assert not resumed.warnings
 
 
-@pytest.mark.parametrize(
-    ("name", "statuses", "words"),
-    [
-        ("ReplacesItsTransformOnce", [0], "train_dataloader.dataset.transforms was replaced"),
-        ("ReplacesItsSchedulerOnce", [0], "switched to the scheduler CosineAnnealingLR"),
-        ("ReplacesItsOptimizerOnce", [1], "optimizers are ['Adam'], but the model builds ['SGD']"),
-    ],
-)
-def test_a_restart_names_an_object_that_it_cannot_bring_back(job, name, statuses, words):
-    resumed = job(script(f"habits.py {name} 8"), variables={"STOP_AT": "6"}).interrupt().restarted(job)
-    assert resumed.start().wait() == statuses
-    assert words in resumed.log
+@pytest.mark.parametrize("name", ["Transform", "Scheduler", "Optimizer"])
+def test_a_restart_brings_back_an_object_that_a_hook_has_put_in_place(job, name):
+    stopped = job(script(f"habits.py ReplacesIts{name}Once 8"), variables={"STOP_AT": "6"}).interrupt()
+    assert_stock_result(stopped.restarted(job).succeed(), f"ReplacesIts{name}Once")
 
 
 @pytest.mark.parametrize("hosts", [1, 2])

@@ -3,7 +3,6 @@
 import math
 import os
 import random
-import threading
 import time
 from pathlib import Path
 
@@ -78,14 +77,9 @@ class Drifts(probe.Model):
         self.net[4].bias.data += self.global_rank
 
 
-class HoldsALock(probe.Model):
-    def on_train_batch_start(self, *_):
-        self.lock = threading.Lock()
-
-
-class SavesALock(probe.Model):
+class SavesAGenerator(probe.Model):
     def on_save_checkpoint(self, checkpoint):
-        checkpoint["lock"] = threading.Lock()
+        checkpoint["rates"] = (rate for rate in (0.1, 0.2))
 
 
 class Scheduled(probe.Model):

@@ -5,15 +5,18 @@ from typing import Any
 
 import torch
 from lightning import Trainer
-from torch import nn
+from lightning_utilities import apply_to_collection
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.nn.parameter import is_lazy
 
+from lightning_byoc.checkpoints.staging import copy_to_cpu
 from lightning_byoc.runtime.checksums import checksum
 from lightning_byoc.runtime.distributed import DistContext
 from lightning_byoc.runtime.lessons import Lesson
 from lightning_byoc.runtime.protocols import StateDict
 from lightning_byoc.sagemaker.failure import NON_FINITE_ADVICE, JobError
+from lightning_byoc.snapshot.arrays import array_checksum
 
 # A section of a checkpoint, and perhaps one key within it.
 Place = tuple[Any, ...]
@@ -67,6 +70,29 @@ def differences(checkpoint: StateDict, same: Collection[str], ranks: DistContext
     own = {place: checksum(value) for place, value in parts.items()}
     firsts = ranks.broadcast(own, 0)
     return {place: parts[place] for place in own if own[place] != firsts.get(place)}
+
+
+def gather_without_copies(state: StateDict, ranks: DistContext) -> list[StateDict]:
+    """Every rank's state on rank 0. A tensor that rank 0 has too is not sent, and is stored once."""
+    if ranks.world == 1:
+        return [state]
+    keys: dict[int, _SameAs] = {}
+    tensors: dict[_SameAs, Tensor] = {}
+
+    def note(tensor: Tensor) -> None:
+        keys[id(tensor)] = key = _SameAs(f"{array_checksum(tensor)} {tensor.dtype} {tensor.shape}")
+        tensors[key] = tensor
+
+    apply_to_collection(state, Tensor, note)
+    firsts = ranks.broadcast(set(tensors), 0)
+    sent = apply_to_collection(
+        state, Tensor, lambda it: keys[id(it)] if keys[id(it)] in firsts else copy_to_cpu(it)
+    )
+    return [apply_to_collection(it, _SameAs, tensors.get) for it in ranks.gather_on_first(sent)]
+
+
+class _SameAs(str):
+    pass
 
 
 def apply_differences(checkpoint: StateDict, saved: Mapping[Place, Any]) -> None:

@@ -6,6 +6,7 @@ checkpoint therefore holds what has changed since, and the names of what is gone
 
 import stat
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -69,6 +70,22 @@ class KeptFiles:
     def on_this_host(self, path: Path) -> Path:
         """Real hosts each have a checkpoint folder of their own, at one path. A rehearsal's paths differ."""
         return moved(path, self._checkpoint_folders)
+
+    def places(self) -> StateDict:
+        """What `mover` needs, to tell where this attempt's paths are in a later one."""
+        return {
+            "folders": {name: str(it) for name, it in self._folders.items()},
+            "made": [*map(str, self._made)],
+        }
+
+    def mover(self, places: StateDict) -> Callable[[str], str]:
+        moves = find_moves(places, self._folders, self._made)
+
+        def move(text: str) -> str:
+            new = moved(text, moves)
+            return text if new == Path(text) else f"{new}{'/' * text.endswith('/')}"
+
+        return move if any(old != new for old, new in moves.items()) else str
 
     def _give_callbacks_this_hosts_folder(self) -> None:
         """Lightning has sent every rank the first one's path."""

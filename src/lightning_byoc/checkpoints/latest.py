@@ -2,6 +2,7 @@
 
 import pickle
 import re
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -84,6 +85,27 @@ def _require_one(found: Found, where: str) -> None:
 def fit_subfolder(number: int) -> str:
     """Each later fit of a script keeps its checkpoints apart from those of the first."""
     return f"fit-{number}" if number > 1 else ""
+
+
+def saved_fits(job: Job, resume_from: str | None, ranks: DistContext) -> dict[str, dict[str, Any] | None]:
+    """By subfolder, what each fit that has checkpoints was. Every rank must call this."""
+    found: dict[str, dict[str, Any] | None] = {}
+    tops = [job.checkpoint_dir, *([_earlier_folder(job, resume_from)] if resume_from else [])]
+    for top in tops if ranks.local_rank == 0 else ():
+        for folder in (top, *top.glob("fit-*")):
+            name = folder.name if folder != top else ""
+            for file in checkpoints_in(folder):
+                found.setdefault(name, None)
+                with suppress(Exception):  # `find_latest` says what is wrong with it
+                    state = torch.load(file, map_location="cpu", weights_only=True, mmap=True)[OWN_KEY]
+                    found[name] = found[name] or from_plain(state.get("fit"))
+                    break
+    everyones = ranks.gather(found)
+    return {
+        name: next(filter(None, (it.get(name) for it in everyones)), None)
+        for each in everyones
+        for name in each
+    }
 
 
 def _earlier_folder(job: Job, channel: str) -> Path:

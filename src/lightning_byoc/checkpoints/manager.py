@@ -19,7 +19,7 @@ from lightning_byoc.sagemaker.settings import Settings
 
 # With no cadence given, a job saves this often, or less often if saving would pass this share of the time.
 _SAVE_INTERVAL_SECONDS = 60
-_MOST_SAVING_SHARE = 0.02
+_MOST_SAVING_SHARE = 0.01
 # The ranks need a round trip to agree on saving or stopping, so quick batches share one.
 _AGREEMENT_INTERVAL_SECONDS = 0.25
 _MOST_BATCHES_PER_AGREEMENT = 8
@@ -57,7 +57,13 @@ class CheckpointManager:
         resume_from = self._settings.resume_from
         found = find_latest(self._job, resume_from, self._ranks, self.subfolder, follows_crash)
         self._writer = CheckpointWriter(self.folder, found)
-        return found.latest
+        saved = found.latest.state if found.latest and found.latest.is_own else None
+        is_same_cluster = saved and len(saved["ranks"]) == self._ranks.world
+        return (
+            None
+            if saved and is_same_cluster and self._ranks.peers.lessons.outdate(saved["lessons"])
+            else found.latest
+        )
 
     # Saving
 

@@ -2,20 +2,21 @@
 
 import pickle
 from pathlib import Path
-from typing import Any
 
 import torch
 from lightning import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from lightning_byoc.checkpoints.serialization import Unsaveable, from_plain, to_plain
+from lightning_byoc.checkpoints.serialization import from_plain, is_saveable, to_plain
 from lightning_byoc.checkpoints.staging import copy_to_cpu
+from lightning_byoc.checkpoints.stored_objects import with_objects
 from lightning_byoc.compat.checkpoints import dump_checkpoint
 from lightning_byoc.compat.trainer import datamodule_of
 from lightning_byoc.runtime.protocols import StateDict
 from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.sagemaker.model_folder import STATE
 from lightning_byoc.sagemaker.secret_values import masked
+from lightning_byoc.snapshot.reader import Surroundings
 
 # The sections of a checkpoint that only training needs.
 _TRAINING_ONLY = ("state_dict", "loops", "current_model_state", "averaging_state")
@@ -37,27 +38,19 @@ def capture_model_state(trainer: Trainer, checkpoint: StateDict | None = None) -
     ):
         state[type(data).__qualname__] = data_state
     state["hyper_parameters"] = masked({name: it for name, it in model.hparams.items() if is_saveable(it)})
-    copy: StateDict = from_plain(to_plain(state, snapshot=copy_to_cpu))
+    copy: StateDict = from_plain(to_plain(state, snapshot=copy_to_cpu, pickles=True))
     return copy
-
-
-def is_saveable(value: Any) -> bool:
-    try:
-        to_plain(value)
-    except Unsaveable:
-        return False
-    return True
 
 
 def restore_model_state(model: LightningModule, state: StateDict, weights: StateDict) -> None:
     """Call this before the weights are loaded, as Lightning does."""
     if "global_step" in state:
-        model.on_load_checkpoint(state | {"state_dict": dict(weights)})
+        model.on_load_checkpoint(with_objects(state, Surroundings()) | {"state_dict": dict(weights)})
 
 
 def restore_data_state(data: LightningDataModule | None, state: StateDict) -> None:
     if data and (key := type(data).__qualname__) in state:
-        data.load_state_dict(state[key])
+        data.load_state_dict(with_objects(state[key], Surroundings()))
 
 
 def write_exported_state(folder: Path, content: StateDict) -> None:

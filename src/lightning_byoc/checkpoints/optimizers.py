@@ -1,7 +1,9 @@
-"""Optimizers and schedulers on resume, when they are no longer what the job built at its start."""
+"""Optimizers and schedulers of a job that goes on with another length or learning rate."""
 
 import copy
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from lightning import Trainer
@@ -13,10 +15,6 @@ from lightning_byoc.checkpoints.serialization import without_functions
 from lightning_byoc.compat.loop_state import steps_left
 from lightning_byoc.runtime.checksums import checksum
 from lightning_byoc.runtime.protocols import StateDict
-from lightning_byoc.sagemaker.failure import JobError
-
-# For each optimizer, the names of the parameters in each of its groups.
-Groups = list[list[list[str | None]]]
 
 
 class OptimizerState:
@@ -27,48 +25,26 @@ class OptimizerState:
         self._schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
         self.fresh_schedulers = [copy.deepcopy(without_functions(it.state_dict())) for it in self._schedulers]
         self._fresh_groups = [[*map(_options, it.param_groups)] for it in trainer.optimizers]
+        self._first_options = [
+            [
+                type(optimizer).__name__,
+                *(
+                    checksum([it for it in group.values() if isinstance(it, float | tuple)])
+                    for group in groups[:1]
+                ),
+            ]
+            for optimizer, groups in zip(trainer.optimizers, self._fresh_groups, strict=True)
+        ]
         # Lightning makes the loader this early only for code that asks for `estimated_stepping_batches`.
         self._length = trainer.estimated_stepping_batches if trainer.train_dataloader is not None else None
-        self._at_epoch_start = self._groups()
-
-    def begin_epoch(self) -> None:
-        self._at_epoch_start = self._groups()
 
     def state_dict(self) -> StateDict:
         return {
-            "kinds": self._optimizer_kinds(),
-            "scheduler_kinds": self._scheduler_kinds(),
-            "groups": self._groups(),
-            "groups_at_epoch_start": self._at_epoch_start,
             "initial_rates": [[float(it["lr"]) for it in each if "lr" in it] for each in self._fresh_groups],
+            "initial_options": self._first_options,
             "initial_schedulers": [checksum(state) for state in self.fresh_schedulers],
             "length": self._length,
         }
-
-    def regroup(self, saved: StateDict, checkpoint: StateDict, at_epoch_start: bool) -> None:
-        """Give each optimizer the parameter groups that training had added to it."""
-        kinds = self._optimizer_kinds()
-        if not at_epoch_start and saved["kinds"] not in (kinds, []):
-            raise JobError(
-                f"the checkpoint's optimizers are {saved['kinds']}, but the model builds {kinds}. Code that "
-                "replaces an optimizer must do so at the start of every later epoch too."
-            )
-        parameters = {name: parameter for parameter, name in self._names().items()}
-        wanted = saved["groups_at_epoch_start" if at_epoch_start else "groups"]
-        states = checkpoint["optimizer_states"]
-        each = zip(self._trainer.optimizers, self._groups(), wanted, states, strict=False)
-        for optimizer, now, groups, state in each:
-            if now != groups and all(name in parameters for names in groups for name in names):
-                optimizer.param_groups = [
-                    _options(group) | {"params": [parameters[name] for name in names]}
-                    for names, group in zip(groups, state["param_groups"], strict=False)
-                ]
-        self._at_epoch_start = saved["groups_at_epoch_start"]
-
-    def lost_schedulers(self, saved: StateDict) -> list[str]:
-        """The kinds that training had put in place, and that the restarted job's hooks have not."""
-        # Lightning's callback brings its SWALR back by itself, when the next epoch starts.
-        return sorted({*saved["scheduler_kinds"]} - {*self._scheduler_kinds(), "SWALR"})
 
     def follow_changes(self, saved: StateDict, rate_changed: bool) -> bool:
         """Apply this job's learning rate and length to the loaded state. Return if a schedule moved."""
@@ -108,23 +84,17 @@ class OptimizerState:
             for _ in range(steps):
                 scheduler.step()
 
-    def _optimizer_kinds(self) -> list[str]:
-        return [type(optimizer).__name__ for optimizer in self._trainer.optimizers]
 
-    def _scheduler_kinds(self) -> list[str]:
-        return [type(config.scheduler).__name__ for config in self._trainer.lr_scheduler_configs]
-
-    def _names(self) -> dict[Any, str]:
-        # Pruning renames a parameter, and keeps the object.
-        named = self._trainer.lightning_module.named_parameters()
-        return {parameter: name.removesuffix("_orig") for name, parameter in named}
-
-    def _groups(self) -> Groups:
-        names = self._names()
-        return [
-            [[names.get(parameter) for parameter in group["params"]] for group in optimizer.param_groups]
-            for optimizer in self._trainer.optimizers
-        ]
+@contextmanager
+def keeping_groups(optimizers: list[Optimizer]) -> Iterator[None]:
+    """Loading a state makes new parameter groups, while a wrapper or the user's code holds the old ones."""
+    held = [(it, vars(it)["param_groups"]) for it in optimizers if "param_groups" in vars(it)]
+    yield
+    loaded = [(optimizer, groups, optimizer.param_groups) for optimizer, groups in held]
+    for optimizer, groups, new_groups in loaded:
+        for old, new in zip(groups, new_groups, strict=False):
+            old.update(new)
+        optimizer.param_groups = groups
 
 
 def _options(group: StateDict) -> StateDict:

@@ -47,15 +47,6 @@ def fit_to(model: nn.Module, state: Mapping[str, Any]) -> None:
             prune.remove(module, name)
 
 
-def pruning_state(model: nn.Module) -> dict[str, tuple[Tensor, Tensor]]:
-    """ModelPruning saves only the product of a weight and its mask, so pruned weights would regrow."""
-    return {
-        key: (getattr(module, f"{name}_orig").detach(), getattr(module, f"{name}_mask"))
-        for key, (module, name) in computed_weights(model).items()
-        if not parametrize.is_parametrized(module, name)
-    }
-
-
 def restore_pruning(model: nn.Module, saved: Mapping[str, tuple[Tensor, Tensor]]) -> None:
     for key, (original, mask) in saved.items():
         path, _, name = key.rpartition(".")

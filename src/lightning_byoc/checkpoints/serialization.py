@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from lightning.fabric.utilities.data import AttributeDict
 
+from lightning_byoc.checkpoints.stored_objects import pickled
 from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.sagemaker.known_secrets import with_secrets, with_stand_ins
 from lightning_byoc.sagemaker.secret_values import masked
@@ -38,13 +39,21 @@ class Unsaveable(JobError):
     pass
 
 
-def to_plain(value: Any, where: str = "checkpoint", snapshot: Snapshot | None = None) -> Any:
-    """With `snapshot`, which copies a tensor, the result shares no memory with the original."""
-    inner = partial(to_plain, where=where, snapshot=snapshot)
+def to_plain(
+    value: Any, where: str = "checkpoint", snapshot: Snapshot | None = None, pickles: bool = False
+) -> Any:
+    """With `snapshot`, which copies a tensor, the result shares no memory with the original.
+
+    With `pickles`, it takes any other object too, which only `with_objects` brings back.
+    """
+    inner = partial(to_plain, where=where, snapshot=snapshot, pickles=pickles)
     if isinstance(value, torch.Tensor):
         return snapshot(value) if snapshot else value
     if type(value) in _SCALARS:
         return with_stand_ins(value) if type(value) is str else value
+    # The form of an object could be neither a key nor an element of a set.
+    if pickles and type(value) in (*_MAPPINGS, set) and not all(map(_is_key, value)):
+        return _pickled(value, where, snapshot)
     if type(value) in _MAPPINGS:
         items = {inner(key): inner(it, where=f"{where}[{key!r}]") for key, it in value.items()}
         return _refilled(value, items)
@@ -58,17 +67,41 @@ def to_plain(value: Any, where: str = "checkpoint", snapshot: Snapshot | None = 
             return inner(value.item())
         case Path():
             return {_KIND: "path", "text": inner(str(value))}
-        case deque():
+        case deque() if not pickles or is_saveable(value):
             return {_KIND: "deque", "items": inner(list(value)), "maxlen": value.maxlen}
-        case defaultdict():
+        case defaultdict() if not pickles or value.default_factory in _FACTORIES.values():
             factory = next((name for name, it in _FACTORIES.items() if it is value.default_factory), None)
             return {_KIND: "defaultdict", "items": inner(dict(value)), "factory": factory}
         case AttributeDict():
             return {_KIND: "attributes", "items": inner(dict(value))}
+    if pickles:
+        return _pickled(value, where, snapshot)
     raise Unsaveable(
         f"{where} holds a {type(value).__name__}, which could not be loaded safely. "
         "Save tensors, arrays, numbers, text, and lists or dicts of them."
     )
+
+
+def is_saveable(value: Any) -> bool:
+    try:
+        to_plain(value)
+    except Unsaveable:
+        return False
+    return True
+
+
+def _is_key(value: Any) -> bool:
+    is_tuple = type(value) is tuple
+    return all(map(_is_key, value)) if is_tuple else type(value) in _SCALARS or isinstance(value, np.generic)
+
+
+def _pickled(value: Any, where: str, snapshot: Snapshot | None) -> Any:
+    try:
+        return pickled(value, snapshot or (lambda tensor: tensor))
+    except Exception as error:
+        raise Unsaveable(
+            f"{where} holds a {type(value).__name__}, which cannot be pickled: {error}"
+        ) from error
 
 
 def without_functions(state: Any) -> Any:

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from lightning_byoc.snapshot.arrays import place_of
+
 _HUGE_PAGE = 2**21
 
 
@@ -21,6 +23,8 @@ class StagingBuffer:
     def __init__(self) -> None:
         self._memory = np.empty(0, np.uint8)
         self._used = 0
+        # Each tensor with its copy, so that the file holds it once however many parts of the state have it.
+        self._copies: dict[tuple[Any, ...], tuple[Tensor, Tensor]] = {}
 
     def reserve(self, size: int) -> None:
         self._memory = np.ones(size, np.uint8)
@@ -29,7 +33,17 @@ class StagingBuffer:
         """Every earlier copy must be done with."""
         self._used = 0
 
+    def end_copies(self) -> None:
+        self._copies = {}
+
     def copy(self, tensor: Tensor) -> Tensor:
+        if not (place := place_of(tensor)) or not tensor.numel():
+            return self._new_copy(tensor)
+        if (key := (tensor.device, *place)) not in self._copies:
+            self._copies[key] = tensor, self._new_copy(tensor)
+        return self._copies[key][1]
+
+    def _new_copy(self, tensor: Tensor) -> Tensor:
         is_dense = tensor.layout is torch.strided and not tensor.is_quantized and tensor.is_contiguous()
         if not is_dense or isinstance(tensor, DTensor) or tensor.nbytes < _HUGE_PAGE:
             return tensor.detach().to("cpu", copy=True)

@@ -8,7 +8,7 @@ from lightning_byoc.checkpoints.serialization import GRADIENTS, OWN_KEY
 from lightning_byoc.runtime.protocols import StateDict
 from lightning_byoc.sagemaker.metric_names import mode_by_name
 
-CHECKPOINT_VERSION = 5
+CHECKPOINT_VERSION = 6
 # Where torch's schedulers keep their length.
 _LENGTHS = ("total_steps", "T_max", "total_iters")
 
@@ -20,12 +20,19 @@ def upgrade_checkpoint(checkpoint: StateDict) -> StateDict:
         return checkpoint
     if saved["format_version"] < 4:
         checkpoint = _upgrade_to_4(checkpoint)
-    # Such a fit goes on in the order of samples in which it began.
-    own = checkpoint[OWN_KEY] | {
-        "follows_ddp": False,
-        "sharing": {"needs_fillers": None, "shares_validation": False},
-    }
-    own["ranks"] = [rank | {"stock_totals": None} for rank in own["ranks"]]
+    own = checkpoint[OWN_KEY] | {"job": None, "fit": None, "syncs_buffers": True}
+    own["lessons"] = {"names": [], "age": 1e6}  # too old to start again for a lesson
+    if saved["format_version"] < 5:
+        # Such a fit goes on in the order of samples in which it began.
+        own |= {"follows_ddp": False, "sharing": {"needs_fillers": None, "shares_validation": False}}
+        own["ranks"] = [rank | {"stock_totals": None} for rank in own["ranks"]]
+    # ListedState restores what these files have in place of snapshots.
+    own["ranks"] = [rank | {"objects": None, "ahead": []} for rank in own["ranks"]]
+    weights = checkpoint["state_dict"]
+    for key, (original, mask) in own["pruned"].items():
+        if weights.pop(f"{key}_orig", None) is not None:
+            del weights[f"{key}_mask"]
+            weights[key] = original * mask
     return checkpoint | {OWN_KEY: own}
 
 

@@ -30,6 +30,7 @@ PRIVATE_NAMES: list[tuple[str, list[Any] | None, str]] = [
         "epoch_loop._broadcast_sigterm_tensor epoch_loop._should_check_val_fx "
         "epoch_loop.val_loop.setup_data epoch_loop.val_loop.on_run_end epoch_loop.val_loop._results "
         "epoch_loop.val_loop.on_run_start epoch_loop.val_loop._max_batches "
+        "on_advance_start _data_source epoch_loop.val_loop._last_val_dl_reload_epoch "
         "epoch_loop.automatic_optimization._training_step",
     ),
     ("lightning.pytorch.loops:_FitLoop", None, "skip done"),
@@ -41,7 +42,11 @@ PRIVATE_NAMES: list[tuple[str, list[Any] | None, str]] = [
         "logger_connector._LoggerConnector.update_train_step_metrics "
         "data_connector._get_distributed_sampler data_connector._worker_check",
     ),
-    ("lightning.pytorch.trainer.trainer:_CheckpointConnector", [None], "_loaded_checkpoint"),
+    (
+        "lightning.pytorch.trainer.trainer:_CheckpointConnector",
+        [None],
+        "_loaded_checkpoint _restore_modules_and_callbacks",
+    ),
     ("lightning.pytorch.trainer.trainer:_ResultCollection", None, "log metrics reset"),
     (
         "torch.nn.parallel:DistributedDataParallel",

@@ -1,5 +1,7 @@
 """Lightning's checkpoint without its file, and the callbacks that it does not restore rightly."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -25,6 +27,18 @@ def restore_again(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
     connector.restore_callbacks()
     connector.restore_optimizers_and_schedulers()
     connector._loaded_checkpoint = {}
+
+
+def calling_before_load(trainer: Trainer, call: Callable[[], None]) -> AbstractContextManager[None]:
+    """No hook runs after `configure_model` and before a checkpoint is loaded, if there is one."""
+    connector = trainer._checkpoint_connector
+    load = connector._restore_modules_and_callbacks
+
+    def calling(*arguments: Any, **keywords: Any) -> None:
+        call()
+        load(*arguments, **keywords)
+
+    return patch_method(connector, "_restore_modules_and_callbacks", calling)
 
 
 def repair_spike_detection(trainer: Trainer) -> None:

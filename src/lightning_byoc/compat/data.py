@@ -51,6 +51,11 @@ def stop_workers(loader: Any) -> None:
     _shutdown_workers_and_reset_iterator(loader)
 
 
+def has_started_workers(loader: DataLoader[Any]) -> bool:
+    """Only persistent workers are kept there."""
+    return loader._iterator is not None
+
+
 def has_own_iterator(loader: DataLoader[Any]) -> bool:
     """torchdata's loader only adds a position to torch's, and the job keeps that itself."""
     methods = (type(loader).__iter__, type(loader)._get_iterator)

@@ -1,7 +1,8 @@
 """The place that a loop has reached, the loaders that it reads, and their lengths."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from lightning import Trainer
@@ -21,6 +22,47 @@ def evaluation_loops(trainer: Trainer) -> list[_EvaluationLoop]:
     return [trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop]
 
 
+def _fit_loops(trainer: Trainer) -> dict[str, Any]:
+    return {"train_dataloader": trainer.fit_loop, "val_dataloader": trainer.fit_loop.epoch_loop.val_loop}
+
+
+def given_loaders(trainer: Trainer) -> dict[str, Any]:
+    """What `fit` was given for each hook: loaders, or the module that makes them."""
+    return {name: loop._data_source.instance for name, loop in _fit_loops(trainer).items()}
+
+
+def fit_loaders(trainer: Trainer) -> dict[str, list[Any]]:
+    """The loaders that each hook has made so far."""
+    made = {name: loop._combined_loader for name, loop in _fit_loops(trainer).items()}
+    return {name: [] if it is None else it.flattened for name, it in made.items()}
+
+
+def makes_loaders(trainer: Trainer, name: str) -> bool:
+    """Whether the loop is about to call that hook."""
+    loop = _fit_loops(trainer)[name]
+    return loop._combined_loader is None or getattr(loop, f"_should_reload_{name.partition('_')[0]}_dl")
+
+
+def make_loaders(trainer: Trainer, name: str) -> None:
+    loop, stage = _fit_loops(trainer)[name], trainer.state.stage
+    loop._combined_loader = None
+    trainer.state.stage = RunningStage.TRAINING if loop is trainer.fit_loop else RunningStage.VALIDATING
+    loop.setup_data()
+    trainer.state.stage = stage
+
+
+def drop_validation_loaders(trainer: Trainer) -> None:
+    trainer.fit_loop.epoch_loop.val_loop._combined_loader = None
+
+
+def last_validation_reload(trainer: Trainer) -> float:
+    return trainer.fit_loop.epoch_loop.val_loop._last_val_dl_reload_epoch
+
+
+def set_last_validation_reload(trainer: Trainer, epoch: float) -> None:
+    trainer.fit_loop.epoch_loop.val_loop._last_val_dl_reload_epoch = epoch
+
+
 def reloads_loaders(trainer: Trainer) -> int:
     every: int = vars(trainer)["reload_dataloaders_every_n_epochs"]
     return every
@@ -35,6 +77,31 @@ def loader_epoch(trainer: Trainer) -> int:
 def set_epoch(trainer: Trainer, epoch: int) -> None:
     """For a Trainer that never runs, but whose `current_epoch` a data module reads."""
     trainer.fit_loop.epoch_progress.current.completed = epoch
+
+
+@contextmanager
+def in_epoch(trainer: Trainer, epoch: int) -> Iterator[None]:
+    now = trainer.current_epoch
+    set_epoch(trainer, epoch)
+    try:
+        yield
+    finally:
+        set_epoch(trainer, now)
+
+
+@contextmanager
+def at_step(trainer: Trainer, step: int) -> Iterator[None]:
+    loop = trainer.fit_loop.epoch_loop
+    counts = [
+        loop.automatic_optimization.optim_progress.optimizer.step.total,
+        loop.manual_optimization.optim_step_progress.total,
+    ]
+    count, now = counts[not trainer.lightning_module.automatic_optimization], trainer.global_step
+    count.completed = step
+    try:
+        yield
+    finally:
+        count.completed = now
 
 
 def batch_index(trainer: Trainer) -> int:
@@ -63,6 +130,12 @@ def steps_left(trainer: Trainer) -> float:
         steps_done = per_epoch if done >= batches else done // accumulated
         left.append(((trainer.max_epochs or 0) - trainer.current_epoch) * per_epoch - steps_done)
     return min(left, default=math.inf)
+
+
+def fetched_ahead(trainer: Trainer) -> list[Any]:
+    """The list itself. Lightning fetches one batch ahead from a loader with no length."""
+    batches: list[Any] = getattr(trainer.fit_loop._data_fetcher, "batches", [])
+    return batches
 
 
 def at_last_batch(trainer: Trainer) -> bool:

@@ -1,8 +1,8 @@
 """Training loops that go on from the exact batch."""
 
 import warnings
-from contextlib import AbstractContextManager
-from functools import lru_cache
+from contextlib import AbstractContextManager, ExitStack, suppress
+from functools import lru_cache, partial
 from typing import Any, Protocol
 
 from lightning import Trainer
@@ -11,13 +11,18 @@ from lightning.pytorch.loops.evaluation_loop import _EvaluationLoop
 from lightning.pytorch.loops.fit_loop import _FitLoop
 from lightning.pytorch.loops.optimization.automatic import _AutomaticOptimization
 from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
-from lightning.pytorch.trainer.call import _call_strategy_hook
+from lightning.pytorch.trainer.call import (
+    _call_callback_hooks,
+    _call_lightning_module_hook,
+    _call_strategy_hook,
+)
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch.utils._pytree import tree_unflatten
 
 from lightning_byoc.compat.loop_state import evaluation_loops, loader_epoch, loaders_in_use
 from lightning_byoc.compat.patching import extend, patch_method
+from lightning_byoc.compat.trainer import callbacks_of
 
 
 class LoopHooks(Protocol):
@@ -66,11 +71,13 @@ class EpochLoop(_TrainingEpochLoop):
         """Tell the loader its place before any iterator, and so any prefetching worker, exists."""
         self.hooks.before_first_batch()
         if self.resumes:
-            self.hooks.finish_resume()
+            self.hooks.resume.seek()
         # Lightning makes the new iterator only in other cases.
         if self.trainer.current_epoch == 0 or self.restarting or self.trainer.fit_loop.is_resuming:
             iter(data_fetcher)
         super().on_run_start(data_fetcher)
+        if self.resumes:  # only now, because the saved state shows the batch that Lightning fetches ahead
+            self.hooks.finish_resume()
         if self.resumes and self.batch_progress.current.ready:
             super().on_advance_end(data_fetcher)
         self.resumes = False
@@ -131,7 +138,7 @@ class FitLoop(_FitLoop):
     def setup_data(self) -> None:
         with self.hooks.making_train_loader():
             super().setup_data()
-        self._last_train_dl_reload_epoch = loader_epoch(self.trainer)
+            self._last_train_dl_reload_epoch = loader_epoch(self.trainer)
         _show_views(self)
 
     def on_save_checkpoint(self) -> dict[str, Any]:
@@ -152,6 +159,12 @@ class FitLoop(_FitLoop):
     def _stateful_streams(self) -> list[Any]:
         loaders = loaders_in_use(self.trainer, training=True)
         return [it.original for it in loaders if _restores_itself(it)]
+
+    def on_advance_start(self) -> None:
+        with (
+            _forgiving(self.trainer) if self.hooks.resume and self.hooks.resume.undoes_hooks else ExitStack()
+        ):
+            super().on_advance_start()
 
     def on_run_start(self) -> None:
         super().on_run_start()
@@ -199,6 +212,26 @@ class _MaySkipSteps(_AutomaticOptimization):
         output = _call_strategy_hook(self.trainer, "training_step", *kwargs.values())
         self.trainer.strategy.post_training_step()
         return self.output_result_cls.from_training_step_output(output, self.trainer.accumulate_grad_batches)
+
+
+def _forgiving(trainer: Trainer) -> ExitStack:
+    """An epoch's start hook that runs again may find its work done, as when it adds a parameter group."""
+
+    def forgive(hook: Any, *arguments: Any) -> None:
+        with suppress(Exception):
+            hook(*arguments)
+
+    patches, name = ExitStack(), "on_train_epoch_start"
+    for owner in (*callbacks_of(trainer)[1:], trainer.lightning_module):
+        patches.enter_context(patch_method(owner, name, partial(forgive, getattr(owner, name))))
+    return patches
+
+
+def call_epoch_start_hooks(trainer: Trainer) -> None:
+    """Those of the user's code, without the job's own callback, which is the first."""
+    with _forgiving(trainer), patch_method(trainer, "callbacks", callbacks_of(trainer)[1:]):
+        _call_callback_hooks(trainer, "on_train_epoch_start")
+        _call_lightning_module_hook(trainer, "on_train_epoch_start")
 
 
 def _restores_itself(loader: Any) -> bool:

@@ -50,3 +50,13 @@ def reset_litdata(loader: Any) -> None:
     """After an epoch that was cut short, litdata and its persistent workers would resume a second time."""
     if any(kind.__module__.startswith("litdata.") for kind in type(loader).__mro__):
         loader.restore, loader._iterator = False, None
+
+
+def buffer_sync_flag(model: Any) -> bool:
+    """DDP sets this after each forward pass, for the next one. A new wrapper starts with True."""
+    return bool(getattr(model, "require_forward_param_sync", True))
+
+
+def set_buffer_sync_flag(model: Any, flag: bool) -> None:
+    if isinstance(model, DistributedDataParallel):
+        model.require_forward_param_sync = flag

@@ -1,5 +1,7 @@
 """Whole batches, each loaded under its own seed: so it is the same in whichever process loads it."""
 
+import ctypes
+import multiprocessing
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -9,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
+from lightning_byoc.data.worker_state import WorkerState
 from lightning_byoc.runtime.seeds import seeded
 
 # A batch, with the two numbers of its BatchWeight.
@@ -40,6 +43,16 @@ class Batches(Dataset[Loaded]):
         self.dataset = loader.dataset
         self.collate = loader.collate_fn
         self.are_collated = loader.batch_sampler is not None
+        # Workers set this, so it is in shared memory.
+        self._counts = multiprocessing.RawValue(ctypes.c_bool) if loader.num_workers else None
+        self._in_worker: WorkerState | None = None
+
+    @property
+    def workers_count(self) -> bool:
+        return self._counts is not None and self._counts.value
+
+    def enter_worker(self) -> None:
+        self._in_worker = WorkerState(self.dataset, self.collate)
 
     def __getitem__(self, request: BatchRequest) -> Loaded:
         return self.load(request.indices, request.seed), request.weight.samples, request.weight.total
@@ -47,6 +60,14 @@ class Batches(Dataset[Loaded]):
     def load(self, indices: Any, seed: int) -> Any:
         if indices is None:
             return None
+        if not self._in_worker:
+            return self._load(indices, seed)
+        batch = self._in_worker.load(partial(self._load, indices, seed), seed)
+        if self._in_worker.counts and self._counts is not None:
+            self._counts.value = True
+        return batch
+
+    def _load(self, indices: Any, seed: int) -> Any:
         with seeded(seed):
             return self.collate(self._fetch(indices))
 
@@ -95,7 +116,9 @@ def _unchanged(batch: Any) -> Any:
 
 def start_worker(recipes_own: Callable[[int], None] | None, worker: int) -> None:
     info: Any = get_worker_info()
+    batches = info.dataset
     # The recipe expects to find its own dataset there, and WorkerInfo refuses plain assignment.
-    object.__setattr__(info, "dataset", info.dataset.dataset)
+    object.__setattr__(info, "dataset", batches.dataset)
     if recipes_own:
         recipes_own(worker)
+    batches.enter_worker()

@@ -1,10 +1,12 @@
 """This rank's part of each step of an ordinary DataLoader over a map-style dataset."""
 
 import math
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from inspect import isbuiltin
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -12,10 +14,11 @@ from lightning.fabric.utilities.data import sized_len
 from torch.utils.data import DataLoader, default_collate
 
 from lightning_byoc.data.batches import Batches, BatchRequest, BatchRequests, BatchWeight, Loaded, loader_like
-from lightning_byoc.data.loaders import Loader
+from lightning_byoc.data.loaders import Loader, Pass
 from lightning_byoc.data.sampler import EpochSampler
 from lightning_byoc.data.shard_plan import ShardPlan
 from lightning_byoc.runtime.distributed import DistContext
+from lightning_byoc.runtime.protocols import StateDict
 from lightning_byoc.runtime.seeds import derive_seed
 
 # Places in the epoch's order, the indices that stand there, and what their batch weighs.
@@ -48,6 +51,8 @@ class IndexedLoader(Loader):
         self.is_combined = self.has_repeated = False
         self.batches = Batches(original)
         self._requests = BatchRequests()
+        self._opened: Iterator[tuple[Any, BatchWeight]] | None = None
+        self._opened_at = (0, 0, 0)
         # With neither workers nor pinning, a DataLoader would only add overhead.
         plain = not original.num_workers and not original.pin_memory
         self.source = workers = None if plain else loader_like(original, self.batches, self._requests)
@@ -81,7 +86,36 @@ class IndexedLoader(Loader):
         requests.issue = partial(self._issue, parts, self.epoch or 0, 0, 0)
         return (batch for batch, samples, _ in loader_like(self.original, self.batches, requests) if samples)
 
+    def open_at(self, bookmark: Any) -> None:
+        """Workers start at once, because they must see what the data held at the epoch's start."""
+        if self.epoch is None or not self.has_workers:
+            return
+        is_repeated = self.workers_count and self.is_as_saved
+        for each in (it for it in self._passes_to_repeat if is_repeated and it.cycle < self.cycle):
+            self._repeat(each)
+        steps = self._load_steps(self.epoch, 0 if is_repeated else self.position, self.cycle)
+        deque(islice(steps, self.position // self.stride * is_repeated), maxlen=0)
+        self._opened = chain(list(islice(steps, 1)), steps)
+        self._opened_at = self.epoch, self.position, self.cycle
+
+    def passes(self) -> StateDict:
+        self.workers_count |= self.batches.workers_count
+        return super().passes()
+
+    def _repeat(self, each: Pass) -> None:
+        deque(islice(self._load_steps(each.epoch, 0, each.cycle), each.reads), maxlen=0)
+
+    def _start_workers(self) -> None:
+        self.batches.collate, self._requests.issue = self.original.collate_fn, lambda: iter(())
+        deque(self.source, maxlen=0)
+
     def _steps(self, epoch: int, position: int, cycle: int) -> Iterator[tuple[Any, BatchWeight]]:
+        opened, self._opened = self._opened, None
+        is_at_place = (epoch, position, cycle) == self._opened_at
+        return opened if opened and is_at_place else self._load_steps(epoch, position, cycle)
+
+    def _load_steps(self, epoch: int, position: int, cycle: int) -> Iterator[tuple[Any, BatchWeight]]:
+        self._passes += [this_pass := Pass(epoch, cycle, position // self.stride)] * self.has_workers
         ranks = self.ranks
         self.batches.collate = self.original.collate_fn  # a hook may have replaced it
         parts = self._equal_part if self.is_combined else self._own_part
@@ -97,6 +131,7 @@ class IndexedLoader(Loader):
         else:
             counts = self.training or ranks.model_parallel_rank == ranks.model_parallel_size - 1
         for batch, samples, total in self.load(self._requests):
+            this_pass.reads += 1
             # Only now, because an earlier step of this pass may have shown a collective.
             if not (samples or self.training or ranks.lockstep):
                 return

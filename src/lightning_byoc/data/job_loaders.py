@@ -23,7 +23,7 @@ from lightning_byoc.runtime.distributed import DistContext, Written
 from lightning_byoc.runtime.extension import extensions_of
 from lightning_byoc.runtime.lessons import Lesson
 from lightning_byoc.runtime.moved_folder import with_moved_folder
-from lightning_byoc.runtime.protocols import StateDict
+from lightning_byoc.runtime.protocols import LoadingWatcher, StateDict
 from lightning_byoc.runtime.seeds import derive_seed, seeded
 from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.sagemaker.job import Job
@@ -47,6 +47,8 @@ class JobLoaders:
         folders = {name: channel.folder for name, channel in job.channels.items()} | {"": job.source_dir}
         self._folders = {name: str(folder.resolve()) for name, folder in folders.items()}
         self._in_use: list[Loader] = []
+        # Set from the end of a fit's start hooks on.
+        self.watcher: LoadingWatcher | None = None
 
     @property
     def train(self) -> list[Loader]:
@@ -86,7 +88,8 @@ class JobLoaders:
         )
         is_whole = self.trains_whole if trainer.training else ranks.acts_as_one_device
         loader = distribute(self._as_under_ddp(given), split, how, is_whole)
-        loader.given = given
+        loader.given, loader.watcher = given, lambda: self.watcher
+        loader.first_epoch, loader.current_epoch = trainer.current_epoch, lambda: trainer.current_epoch
         if isinstance(loader, StreamLoader):
             loader.compare_early(trainer.current_epoch)
         step = getattr(trainer.lightning_module, "training_step" if trainer.training else f"{split}_step")
@@ -111,6 +114,7 @@ class JobLoaders:
 
     def end_call(self) -> None:
         """Where one device is shown, the Trainer and a CombinedLoader hold the user's own loaders again."""
+        self.watcher = None
         for combined in loop_state.combined_loaders(self._trainer):
             for loader in combined.flattened:
                 stop_workers(loader.source if isinstance(loader, Loader) else None)
@@ -128,8 +132,6 @@ class JobLoaders:
             ranks.peers.lessons.learn(Lesson.WHOLE_TRAINING, cause)
         resized = False
         for loader in loaders:
-            if loader.order and loader.epoch is None:
-                loader.order.skip_epochs(range(loop_state.loader_epoch(trainer), trainer.current_epoch + 1))
             if isinstance(loader, IndexedLoader):
                 steps = len(loader)
                 loader.is_combined = is_combined and not loader.plan.repeats
@@ -196,6 +198,7 @@ class JobLoaders:
         goes_on = bool(saved["at_last_batch"] or then == now)
         if goes_on:
             for loader, place, bookmark in zip(loaders, places, chain(bookmarks, repeat(None)), strict=False):
+                loader.is_as_saved = bool(bookmarks) and place["stride"] == loader.stride
                 loader.begin(self._trainer.current_epoch, place["position"], place["cycle"])
                 loader.open_at(bookmark and self._with_this_jobs_folders(*bookmark))
         else:

@@ -50,6 +50,11 @@ class EpochSampler:
         return None
 
     @property
+    def draws(self) -> bool:
+        """Whether the order may depend on more than the number of samples."""
+        return type(self._sampler) not in (SequentialSampler, RandomSampler, DistributedSampler)
+
+    @property
     def size(self) -> int:
         """A hook may change the dataset's length between epochs."""
         return len(self._counted)
@@ -80,7 +85,7 @@ class EpochSampler:
             self._latest = (epoch, 0), ranks.broadcast(order, 0)
 
     def skip_epochs(self, epochs: range) -> None:
-        """Bring a user's sampler up to date on resume. It may count epochs, or keep its own generator."""
+        """Bring a sampler up to date whose state no snapshot holds."""
         if not type(self._sampler).__module__.startswith("torch."):
             for epoch in epochs:
                 self.for_epoch(epoch)

@@ -15,7 +15,7 @@ from torch.utils.data import BatchSampler, DataLoader
 from lightning_byoc.compat.data import guess_batch_size
 from lightning_byoc.compat.pytorch import reset_litdata
 from lightning_byoc.data.batches import BatchWeight
-from lightning_byoc.data.loaders import Loader
+from lightning_byoc.data.loaders import Loader, Pass
 from lightning_byoc.runtime.checksums import content_checksum
 from lightning_byoc.runtime.distributed import DistContext
 from lightning_byoc.runtime.lessons import Lesson
@@ -46,6 +46,8 @@ def is_stateful(loader: Any) -> bool:
 class StreamLoader(Loader):
     """A rank whose stream ends first joins the remaining steps with no weight."""
 
+    is_stream = True
+
     def __init__(
         self, original: Any, ranks: DistContext, training: bool, seed: int, folders: Collection[Path]
     ) -> None:
@@ -62,6 +64,8 @@ class StreamLoader(Loader):
         # For the last two steps, because Lightning may fetch one ahead.
         self._bookmarks: deque[tuple[int, _Bookmark]] = deque(maxlen=2)
         self._opened: _Pass | None = None
+        # The first epoch's batches and their count, if they were opened before that epoch began.
+        self._early: tuple[Iterator[tuple[Any, int]], Pass] | None = None
         self._measure()
 
     def run_whole(self) -> None:
@@ -78,12 +82,11 @@ class StreamLoader(Loader):
     def compare_early(self, epoch: int) -> None:
         """Lightning asks for the length before any batch, and the length depends on the comparison."""
         if self.training and self._length and not (self._is_compared or self.restores_itself):
-            opened = self._open(epoch, 0, None)
-            self._opened = opened if epoch == 0 else None
+            batches = self._open(epoch, 0, None)[0]
+            self._early = (batches, self._passes[-1]) if epoch == 0 else None
 
     def begin(self, epoch: int, position: int = 0, cycle: int = 0) -> None:
-        if epoch or position or self.epoch is not None:
-            self._opened = None
+        self._opened = None
         super().begin(epoch, position, cycle)
         self._bookmarks.clear()
 
@@ -91,9 +94,12 @@ class StreamLoader(Loader):
         return next((tuple(it) for position, it in self._bookmarks if position == self.position), None)
 
     def open_at(self, bookmark: Any) -> None:
-        # At once, because Lightning asks for no batch if the checkpoint is from the epoch's last.
-        if self.epoch is not None and (bookmark or not self._is_compared):
-            self._opened = self._open(self.epoch, self.position, bookmark and _Bookmark(*bookmark))
+        # At once, because the stream must start from the state that the epoch started from.
+        assert self.epoch is not None
+        repeated = self._passes_to_repeat if self.is_as_saved and not self.restores_itself else []
+        for each in (it for it in repeated if it.cycle < self.cycle):
+            self._repeat(each)
+        self._opened = self._open(self.epoch, self.position, bookmark and _Bookmark(*bookmark))
         if bookmark:
             self._bookmarks.append((self.position, _Bookmark(*bookmark)))
 
@@ -115,14 +121,8 @@ class StreamLoader(Loader):
         self._length = None if None in lengths else max(filter(None, lengths), default=0)
 
     def _open(self, epoch: int, position: int, bookmark: _Bookmark | None) -> _Pass:
-        if set_epoch := getattr(getattr(self.original, "dataset", None), "set_epoch", None):
-            set_epoch(epoch)
-        if bookmark:
-            self.source.load_state_dict(copy.deepcopy(bookmark.state))
-        elif self.training:
-            reset_litdata(self.source)
         taken = bookmark.batches if bookmark else 0
-        batches = self._seeded_batches(epoch, taken)
+        batches = self._new_pass(epoch, self._fetch_cycle, bookmark)
         if not self._is_compared:
             first = list(itertools.islice(batches, 1))
             self._compare(first)
@@ -134,6 +134,28 @@ class StreamLoader(Loader):
             filler = filler if batch is None else batch
             taken = taken + 1
         return batches, filler, taken, bookmark
+
+    def _new_pass(self, epoch: int, cycle: int, bookmark: _Bookmark | None) -> Iterator[tuple[Any, int]]:
+        early, self._early = self._early, None
+        if early and epoch == 0:
+            self._passes += [] if self._passes[-1:] == [early[1]] else [early[1]]
+            return early[0]
+        if set_epoch := getattr(getattr(self.original, "dataset", None), "set_epoch", None):
+            set_epoch(epoch)
+        if bookmark:
+            self.source.load_state_dict(copy.deepcopy(bookmark.state))
+        elif self.training:
+            reset_litdata(self.source)
+        self._passes.append(Pass(epoch, cycle))
+        return self._seeded_batches(self._passes[-1], bookmark.batches if bookmark else 0)
+
+    def _passes_done(self) -> int:
+        return len(self._passes) - bool(self._early)
+
+    def _repeat(self, each: Pass) -> None:
+        if set_epoch := self.training and getattr(getattr(self.source, "sampler", None), "set_epoch", None):
+            set_epoch(each.epoch)
+        deque(itertools.islice(self._new_pass(each.epoch, each.cycle, None), each.reads), maxlen=0)
 
     def _compare(self, first: list[tuple[Any, int]]) -> None:
         """The first batch tells a stream that splits itself among the ranks from one that does not."""
@@ -163,7 +185,9 @@ class StreamLoader(Loader):
             return
         keeps_state = self.training and self.restores_itself
         for step in itertools.count(position + self.stride, self.stride):
-            before = self._state() if keeps_state and taken else None
+            # litdata forgets a state that it has loaded if it is asked for one before its next batch.
+            is_known = latest and latest.batches == taken
+            before = latest.state if latest and is_known else self._state() if keeps_state and taken else None
             read = list(itertools.islice(batches, self._turns))
             if keeps_state and read:
                 latest = (
@@ -203,20 +227,23 @@ class StreamLoader(Loader):
     def _state(self) -> Any:
         return copy.deepcopy(self.source.state_dict())
 
-    def _seeded_batches(self, epoch: int, first: int) -> Iterator[tuple[Any, int]]:
+    def _seeded_batches(self, counts: Pass, first: int) -> Iterator[tuple[Any, int]]:
         """The same seeds on every rank, so that a stream can shuffle first and then take its share."""
         if self._is_counted:
             self.source.collate_fn = partial(_with_count, self.original.collate_fn)
-        seed: list[int | str] = [self._seed, "stream", self.training, epoch]
-        seed += ["cycle", self._fetch_cycle] if self._fetch_cycle else []
+        seed: list[int | str] = [self._seed, "stream", self.training, counts.epoch]
+        seed += ["cycle", counts.cycle] if counts.cycle else []
         with seeded(derive_seed(*seed)):
             batches = iter(self.source)
         for number in itertools.count(first):
+            counts.reads += 1
             with seeded(derive_seed(*seed, number)):
                 try:
                     batch = next(batches)
                 except StopIteration:
                     return
+            if number == 0 and self.training and not self.restores_itself:
+                counts.first = content_checksum(batch, self._folders)
             yield batch if self._is_counted else (batch, guess_batch_size(batch))
 
 

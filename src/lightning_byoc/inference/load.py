@@ -18,6 +18,7 @@ from lightning_byoc.checkpoints.model_state import (
     restore_model_state,
 )
 from lightning_byoc.checkpoints.reparametrization import fit_to
+from lightning_byoc.checkpoints.stored_objects import with_objects
 from lightning_byoc.inference.no_mesh import configure_without_mesh
 from lightning_byoc.inference.recipe_module import import_recipe
 from lightning_byoc.inference.script_code import ScriptCode
@@ -27,6 +28,7 @@ from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.sagemaker.known_secrets import MASK
 from lightning_byoc.sagemaker.model_folder import WEIGHTS, open_model, read_model_config
 from lightning_byoc.sagemaker.values import canonical, convert
+from lightning_byoc.snapshot.reader import Surroundings
 
 
 def load(
@@ -53,6 +55,7 @@ def build_scripts_model(
     given = _from_flags(model_class, flags) | dict(overrides)
     with code.as_in_training():
         arguments = _unmasked(model_class, code.build_arguments(exported["arguments"], given))
+        exported["checkpoint"] = with_objects(exported["checkpoint"], Surroundings(module=code.module))
         return _restore(model_class(**arguments | given), folder, config, exported)
 
 
@@ -116,6 +119,9 @@ class TrainedWeights(Callback):
     def __init__(self, folder: Path, data: LightningDataModule) -> None:
         self._folder, self._data, self._config = folder, data, read_model_config(folder)
         self._exported = read_exported_state(folder, self._config)
+        if "script" in self._config:
+            here = Surroundings(module=ScriptCode(folder / "code", self._config["script"]).module)
+            self._exported["checkpoint"] = with_objects(self._exported["checkpoint"], here)
         # The data module gets its state before its `setup`, which may need it, and again afterwards.
         restore_data_state(data, self._exported["checkpoint"])
 

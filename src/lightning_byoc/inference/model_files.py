@@ -9,7 +9,9 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from lightning_byoc.checkpoints.model_state import is_saveable, write_exported_state
+from lightning_byoc.checkpoints.model_state import write_exported_state
+from lightning_byoc.checkpoints.serialization import is_saveable
+from lightning_byoc.checkpoints.stored_objects import pickles_in
 from lightning_byoc.inference.signatures import parameters_of
 from lightning_byoc.runtime.protocols import StateDict
 from lightning_byoc.sagemaker.archives import unless_deleted
@@ -48,7 +50,8 @@ def write_description(
     if needs_state:
         write_exported_state(folder, state)
     extra_state = {name: value for name, value in rest.items() if name not in state["state_dict"]}
-    version = FORMAT_VERSION if needs_state else 1
+    # The lowest format that holds it, so that earlier releases can load it too.
+    version = FORMAT_VERSION if pickles_in(state) else 2 if needs_state else 1
     config = {"format_version": version, "finished": False, **config, "extra_state": extra_state}
     write_model_config(folder, _as_json(config))
 

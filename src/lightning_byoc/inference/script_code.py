@@ -26,10 +26,13 @@ class ScriptCode:
         """`script` is that section of the model's config.json."""
         self._folder, self._script = folder, script
 
+    def module(self, name: str) -> ModuleType:
+        with self.as_in_training():
+            return self._main if name == "__main__" else importlib.import_module(name)
+
     def find(self, reference: str) -> Any:
         module, _, name = reference.partition(":")
-        with self.as_in_training():
-            owner = self._main if module == "__main__" else importlib.import_module(module)
+        owner = self.module(module)
         try:
             return reduce(getattr, name.split("."), owner)
         except AttributeError:

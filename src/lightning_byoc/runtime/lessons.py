@@ -9,7 +9,7 @@ from collections.abc import Callable
 from enum import Enum
 from pathlib import Path
 from time import monotonic
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from lightning_byoc.sagemaker.failure import JobError, Rerun
 from lightning_byoc.sagemaker.sync import until_complete
@@ -28,6 +28,7 @@ class Lesson(Enum):
     LOCKSTEP = "A rank with no samples left now runs its steps on a filler batch."
     EQUAL_BATCHES = "An epoch's last batch now repeats samples to be equal on all ranks, as under stock DDP."
     LATE_AVERAGING = "The gradients are now averaged after each backward pass."
+    DRAWS_SETTINGS = "The script draws its settings within a fit, so each fit now starts from its first step."
 
 
 def _raise(error: BaseException) -> NoReturn:
@@ -44,6 +45,16 @@ class Lessons:
         self.lines: dict[str, str] = {}
         self.has_resumed = False
         self._began = monotonic()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"names": sorted(self.lines), "age": monotonic() - self._began}
+
+    def resume(self, saved: dict[str, Any]) -> None:
+        self.has_resumed, self._began = True, min(self._began, monotonic() - saved["age"])
+
+    def outdate(self, saved: dict[str, Any]) -> bool:
+        """Whether an undisturbed job would have dropped this checkpoint, to start again with a lesson."""
+        return bool(saved["age"] < _YOUNG_SECONDS and self.lines.keys() - {*saved["names"]})
 
     def __contains__(self, lesson: Lesson) -> bool:
         return lesson.name in self.lines

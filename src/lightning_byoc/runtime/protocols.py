@@ -51,6 +51,15 @@ class JobLoader:
     restores_itself = False
 
 
+class LoadingWatcher(Protocol):
+    """It sees what loading does to the user's objects."""
+
+    def before_workers(self, loader: JobLoader) -> None:
+        """Persistent workers are about to start, and will keep what they see now."""
+
+    def watching_load(self, number: int) -> AbstractContextManager[None] | None: ...
+
+
 class TrainingData(Protocol):
     """All the loaders of one Trainer, and their place in the epoch."""
 

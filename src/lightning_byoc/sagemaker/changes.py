@@ -11,7 +11,7 @@ RESULT_SETTINGS = ("seed", "precision", "monitor", "monitor_mode", "early_stoppi
 # How long to train, at what batch size, from which folders, and how fast to load.
 _MAY_DIFFER = re.compile(
     r"((max|min|num|n)-)?epochs|(max|min)-steps|max-time|.*batch-size.*|.*-dir|.*timeout|checkpoint-every-.*"
-    r"|resume-from|processes-per-host|download|.*workers|pin-memory|prefetch-factor"
+    r"|resume-from|allow-lost-state|processes-per-host|download|.*workers|pin-memory|prefetch-factor"
     r"|log-every-n-steps|num-sanity-val-steps|enable-model-summary|profiler"
 )
 _RATE = re.compile(r"(.*-)?(lr|learning-rate)(-.*)?|rate|eta|step-size")

@@ -23,6 +23,8 @@ V3_ADVICE = (
 )
 # `byoc verify` sets this to a folder for each step's checksums.
 TRACE_VARIABLE = "BYOC_TRACE_DIR"
+# `byoc verify` asks for short epochs with the first, and for other timings with the second.
+SHORT_VARIABLE, SLOW_VARIABLE = "BYOC_SHORT_EPOCHS", "BYOC_SLOW_STEPS"
 _TUNING_KEY = "-tuning-objective-metric"
 _PLATFORM_PREFIXES = ("sagemaker-", _TUNING_KEY, "mp-parameters", "default-user-module-name")
 

@@ -9,7 +9,7 @@ from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.sagemaker.sync import until_complete
 
 # Format 2 adds the file STATE. A model that has nothing to put there is still written as format 1.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 WEIGHTS, STATE = "model.safetensors", "state.pt"
 # The container's files wait in this subfolder, and stay there if the user's code has taken their names.
 BESIDE_OWN = "lightning-byoc"

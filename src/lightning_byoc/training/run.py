@@ -1,7 +1,7 @@
 """The callback that drives a job. Each hook calls the container's parts in the order they need."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -15,11 +15,12 @@ from lightning_byoc.checkpoints.fingerprint import Fingerprint
 from lightning_byoc.checkpoints.finished_fit import gather_inputs, refusal_for
 from lightning_byoc.checkpoints.kept_files import KeptFiles
 from lightning_byoc.checkpoints.latest import LoadedCheckpoint
+from lightning_byoc.checkpoints.lost_state import LostState
 from lightning_byoc.checkpoints.manager import CheckpointManager, Stopped
 from lightning_byoc.checkpoints.resume import Resume
 from lightning_byoc.checkpoints.training_state import TrainingState
-from lightning_byoc.compat.checkpoints import repair_spike_detection
-from lightning_byoc.compat.loop_state import epoch_is_ending, steps_taken
+from lightning_byoc.compat.checkpoints import calling_before_load, repair_spike_detection
+from lightning_byoc.compat.loop_state import epoch_is_ending, makes_loaders, steps_taken
 from lightning_byoc.compat.loops import remembering_signatures
 from lightning_byoc.compat.metrics import calling_before_loggers
 from lightning_byoc.compat.patching import patch_method
@@ -58,9 +59,11 @@ class Run(JobCallback):
         self.best = BestWeights(trainer, worker.settings, ranks, strategy)
         self._monitor_mode = MonitorMode(worker.settings, metrics, self.best)
         self.files = KeptFiles(trainer, ranks, worker.workspace)
-        self._sharing = Sharing(worker.job, strategy, metrics)
+        self._sharing = Sharing(strategy, metrics)
         parts = (self.loaders, metrics, self.reporter, self.best, fingerprint, self.files, self._sharing)
-        self.state = TrainingState(trainer, ranks, strategy, *parts)
+        self.state = TrainingState(
+            trainer, ranks, strategy, *parts, LostState(ranks, worker.settings.allow_lost_state)
+        )
         self.checkpoints = CheckpointManager(self.state, worker.job, worker.settings, worker.heartbeat)
         # Otherwise the last steps could never produce the best weights, where the job chooses those.
         self.validates_at_max_steps = bool(worker.settings.monitor or not ranks.runs_script)
@@ -84,7 +87,8 @@ class Run(JobCallback):
         """Surrounds each call of `fit`, `validate`, `test` or `predict`."""
         trainer = self.trainer
         self._go_first()
-        self.has_ended_training = False
+        self.probe.shorten()
+        self.has_ended_training = self._has_begun = False
         self.ranks.peers.error = None
         self._sharing.begin_call()
         with self._patches as patches:
@@ -93,6 +97,8 @@ class Run(JobCallback):
             patches.enter_context(remembering_signatures())
             patches.enter_context(calling_before_loggers(trainer, self._metrics.before_loggers))
             fits = trainer.state.fn == TrainerFn.FITTING and not is_tuning(trainer)
+            if trainer.state.fn == TrainerFn.FITTING:
+                patches.enter_context(calling_before_load(trainer, self._before_load))
             resumed = self._open_checkpoints() if fits else None
             if resumed:
                 self.resume = Resume(resumed, self.state)
@@ -115,6 +121,12 @@ class Run(JobCallback):
         self.ranks.peers.is_in_step = False
         self.worker.heartbeat.begin_setup()
         set_callbacks(self.trainer, self._users_callbacks())
+
+    def _before_load(self) -> None:
+        """A learning rate finder comes here again, to take its steps back."""
+        if not self._has_begun:
+            self._has_begun = True
+            self.state.begin_fit()
 
     def _users_callbacks(self) -> list[Callback]:
         return [it for it in callbacks_of(self.trainer) if not isinstance(it, JobCallback)]
@@ -166,11 +178,11 @@ class Run(JobCallback):
     def on_fit_start(self, *_: Any) -> None:
         self._sharing.hide_ranks()
         self._schedules = ScheduleStretch(self.trainer)
+        if self.resume:
+            self.resume.after_first_load()
         self.state.before_start_hooks()
         if self.resume:
             self.resume.before_start_hooks()
-        else:
-            self.files.begin_fit()
         self.files.before_fits_start_hooks()
 
     def on_train_start(self, trainer: Trainer, model: LightningModule) -> None:
@@ -193,32 +205,45 @@ class Run(JobCallback):
                 self.resume.after_start_hooks()
             else:
                 self.state.try_saving()
+                self.state.objects.save_start()
+                self.state.objects.after_start_hooks()
+            self.loaders.watcher = self.state.objects
 
     def on_train_epoch_start(self, *_: Any) -> None:
         if not self.resume:
             self._sharing.draw_alike()
-        self.state.optimizers.begin_epoch()
         self.files.before_epochs_start_hooks()
 
-    def making_train_loader(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def making_train_loader(self) -> Iterator[None]:
         self.files.before_loaders()
-        return self.loaders.making_train_loader()
+        with self._making("train_dataloader"), self.loaders.making_train_loader():
+            yield
 
     @contextmanager
     def making_evaluation_loaders(self) -> Iterator[None]:
         self._sharing.end_steps()
         self._sharing.hide_ranks()
-        yield
+        with self._making("val_dataloader"):
+            yield
         self._sharing.plan_evaluation()
+
+    def _making(self, name: str) -> AbstractContextManager[Any]:
+        if self.loaders.watcher and makes_loaders(self.trainer, name):
+            return self.state.objects.making_loaders(name)
+        return self.resume.as_at_first() if self.resume else nullcontext()
 
     view_of = staticmethod(view_of)
 
     def before_first_batch(self) -> None:
+        if self.resume:
+            self.resume.after_epochs_start_hooks()
         self.files.after_hooks()
         if self._is_active:
             if self.resume:
                 self.resume.before_first_batch()
-            self.state.data_settings.begin_epoch()
+            if not (self.resume and self.resume.undoes_hooks):
+                self.state.objects.begin_epoch()
             self._sharing.begin_steps()
         else:
             self._sharing.before_step()
@@ -259,7 +284,9 @@ class Run(JobCallback):
         if self._is_active:
             self.refusal = None
             self.worker.heartbeat.steps[self.worker.heartbeat.local_rank] = self._job_step
-            expects_stop = self.checkpoints.has_stepped and self.probe.after_step(self._job_step)
+            expects_stop = self.checkpoints.has_stepped and self.probe.after_step(
+                self._job_step, self.checkpoints.subfolder, validation_is_next
+            )
             self.checkpoints.after_batch(validation_is_next, expects_stop)
         elif validation_is_next or epoch_is_ending(self.trainer):
             self._sharing.end_steps()
@@ -282,6 +309,7 @@ class Run(JobCallback):
             raise self.refusal
         self.ranks.stopwatch.switch(Part.START_UP)
         self.best.end_training()
+        self.probe.end_training(self.state.objects, self.checkpoints.subfolder)
         self.has_ended_training = True
         self.ranks.peers.on_barrier(_END_OF_TRAINING)
 
@@ -320,11 +348,13 @@ class Run(JobCallback):
         self.reporter.restart_clock()
 
     def on_sanity_check_start(self, trainer: Trainer, model: LightningModule) -> None:
+        self._as_at_first = self.resume.as_at_first() if self.resume else ExitStack()
         self._sanity_steps = trainer.num_sanity_val_steps
         trainer.num_sanity_val_steps *= self.ranks.replicas if self.ranks.acts_as_one_device else 1
 
     def on_sanity_check_end(self, trainer: Trainer, model: LightningModule) -> None:
         trainer.num_sanity_val_steps = self._sanity_steps
+        self._as_at_first.close()
 
     def on_predict_start(self, *_: Any) -> None:
         self._sharing.hide_ranks()

@@ -69,6 +69,9 @@ class _Server(IterableDataset[str]):
         self._job_id = worker.job.cluster.job_id.encode()
         self._make_loader(0)
 
+    def enter_worker(self) -> None:
+        self._batches.enter_worker()
+
     def __iter__(self) -> Iterator[str]:
         router = zmq.Context().socket(zmq.ROUTER)
         router.maxmsgsize = _REQUEST_LIMIT
@@ -93,6 +96,7 @@ class _Server(IterableDataset[str]):
         self._heartbeat.beat()
         if request["made_in_epoch"] != self._made_in_epoch:
             self._make_loader(request["made_in_epoch"])
+            self.enter_worker()
         if request["size"] != self._size:
             raise JobError(
                 f"this data host has {self._size} training samples, and the trainers have {request['size']}. "

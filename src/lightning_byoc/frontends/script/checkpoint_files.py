@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_byoc.checkpoints.file_places import model_checkpoints, relocate
-from lightning_byoc.checkpoints.model_state import is_saveable
+from lightning_byoc.checkpoints.serialization import is_saveable
 from lightning_byoc.compat.patching import patch_method
 from lightning_byoc.frontends.script.meetings import Meetings
 from lightning_byoc.runtime.protocols import StateDict

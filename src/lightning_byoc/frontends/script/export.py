@@ -16,6 +16,7 @@ from lightning_byoc.checkpoints.consistency import check_finite
 from lightning_byoc.checkpoints.model_state import capture_model_state, restore_model_state
 from lightning_byoc.checkpoints.reparametrization import fit_to
 from lightning_byoc.checkpoints.staging import weights_on_cpu
+from lightning_byoc.checkpoints.stored_objects import pickles_in
 from lightning_byoc.compat.trainer import datamodule_of
 from lightning_byoc.frontends.script.checkpoint_files import CheckpointFiles
 from lightning_byoc.inference.construction import ConstructorLog, references_in
@@ -140,7 +141,8 @@ class ScriptExport:
 
     def _config(self) -> dict[str, Any]:
         references = {key: f"{it.__module__}:{it.__qualname__}" for key, it in self._classes.items()}
-        used = [it.partition(":") for it in (*references.values(), *references_in(self._arguments))]
+        stored = [name for it in pickles_in(self._state) for name in it["references"]]
+        used = [it.partition(":") for it in (*references.values(), *references_in(self._arguments), *stored)]
         source, main = self._job.source_dir, Path(self._main.__file__ or "")
         folders = [Path(it).absolute() for it in self._path]
         script = {

@@ -11,7 +11,7 @@ from typing import Any
 from lightning import Trainer
 from lightning.pytorch.loggers import Logger
 
-from lightning_byoc.checkpoints.model_state import is_saveable
+from lightning_byoc.checkpoints.serialization import is_saveable
 from lightning_byoc.compat import trainer as compat
 from lightning_byoc.runtime.distributed import DistContext
 from lightning_byoc.sagemaker.job import Job
