@@ -11,6 +11,7 @@ from pathlib import Path
 from lightning_byoc.checkpoints.manager import Stopped
 from lightning_byoc.frontends.old_names import alias_old_names
 from lightning_byoc.frontends.script.export import ScriptExport
+from lightning_byoc.frontends.script.fit_folders import FitFolders
 from lightning_byoc.frontends.script.guards import NEVER_FITS, install_guards
 from lightning_byoc.frontends.script.hyperparameters import placeholder_values, script_fingerprint
 from lightning_byoc.frontends.script.meetings import END
@@ -36,8 +37,9 @@ def run_command(worker: Worker) -> Outcome:
     ranks.peers.are_hidden = ranks.world == 1
     alias_old_names()
     fingerprint = script_fingerprint(job, worker.settings, source)
-    make_export = partial(ScriptExport, constructors=ConstructorLog(partial(_portable, job)), source=source)
-    trainers = ScriptTrainers(worker, ranks, fingerprint, make_export)
+    constructors = ConstructorLog(partial(_portable, job))
+    make_export = partial(ScriptExport, constructors=constructors, source=source)
+    trainers = ScriptTrainers(worker, ranks, fingerprint, make_export, FitFolders(constructors.arguments_of))
     trainers.install()
     install_guards(ranks.peers, trainers.refuse, lambda: bool(trainers.count), source.values())
     seed_all(worker.settings.seed)

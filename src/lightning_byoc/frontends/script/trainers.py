@@ -12,13 +12,13 @@ from lightning import Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 
 from lightning_byoc.checkpoints.fingerprint import Fingerprint
-from lightning_byoc.checkpoints.latest import fit_subfolder
 from lightning_byoc.checkpoints.manager import Stopped
 from lightning_byoc.compat import trainer as compat
 from lightning_byoc.compat.loop_state import steps_taken
 from lightning_byoc.frontends.script import loggers, trainer_arguments
 from lightning_byoc.frontends.script.checkpoint_files import CheckpointFiles
 from lightning_byoc.frontends.script.export import ScriptExport
+from lightning_byoc.frontends.script.fit_folders import FitFolders
 from lightning_byoc.frontends.script.guards import OWN_PROCESSES
 from lightning_byoc.frontends.script.meetings import Meetings
 from lightning_byoc.frontends.script.seeding import ScriptSeeds
@@ -52,8 +52,9 @@ class ScriptTrainers:
         ranks: DistContext,
         fingerprint: Fingerprint,
         make_export: Callable[[Run, CheckpointFiles], ScriptExport],
+        folders: FitFolders,
     ) -> None:
-        self._worker, self._ranks = worker, ranks
+        self._worker, self._ranks, self._folders = worker, ranks, folders
         self._fingerprint, self._make_export = fingerprint, make_export
         self.meetings = Meetings(worker, ranks)
         # What ended a call of a Trainer on some ranks only. The job cannot go on, even if the script does.
@@ -204,7 +205,8 @@ class ScriptTrainers:
         for extension in extensions_of(run.worker.job):
             extension.check_model(run.worker.settings, type(trainer.lightning_module))
         self._fits += 1
-        run.checkpoints.subfolder, run.steps_before = fit_subfolder(self._fits), self._steps
+        self._folders.choose(run)
+        run.steps_before = self._steps
         if not run.worker.settings.monitor:
             run.best.weights = None
         if self._ranks.rank == 0:
