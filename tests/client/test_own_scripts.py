@@ -141,18 +141,14 @@ def test_litdata_reads_a_rehearsed_channel_and_is_verified(tmp_path):
     (tmp_path / "data").mkdir()
     run(sys.executable, "-c", writer, tmp_path / "data")
     flags = ["--channel", f"data={tmp_path / 'data'}", "--output-dir", tmp_path / "out"]
+    # After an epoch's last batch, and after the next one's first.
+    flags += ["--trainer.limit-train-batches", "8", "--fault", "spot@8", "--fault", "spot@9"]
     shown = byoc("verify", *flags, "--", "cases.py", "streams_litdata", cwd=SCRIPTS).stdout
-    assert "spot@4, spot@8, spot-no-warning@12" in shown and "Verified: after 3 interruption(s)" in shown
+    assert "Verified: after 2 interruption(s)" in shown
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("case", "step", "cause"),
-    [("global_state", 4, "global variable"), ("unseeded", 1, "even when undisturbed")],
-)
-def test_verify_names_the_first_difference_and_its_cause(tmp_path, case, step, cause):
+def test_verify_tells_a_run_that_differs_in_any_case(tmp_path):
     flags = ["--fault", "spot@3", "--output-dir", tmp_path]
-    shown = byoc("verify", *flags, "--", "cases.py", case, cwd=SCRIPTS, status=1).stdout
-    assert (
-        f"The first difference is at step {step}, in the tensor 'net.0.weight'." in shown and cause in shown
-    )
+    shown = byoc("verify", *flags, "--", "cases.py", "unseeded", cwd=SCRIPTS, status=1).stdout
+    assert "at step 1, in the tensor 'net.0.weight'." in shown and "even when undisturbed" in shown

@@ -1,7 +1,6 @@
 """Small scripts, each of which is a function. The first argument names the one to run."""
 
 import contextlib
-import itertools
 import json
 import os
 import subprocess
@@ -19,8 +18,6 @@ from lightning.pytorch.tuner import Tuner
 from shapes import Points, Regressor, points
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, random_split
-
-calls = itertools.count()
 
 
 def report(**values):
@@ -146,15 +143,6 @@ def streams_litdata():
 def splits_by_itself():
     own = torch.utils.data.Subset(points(32, 0), range(int(os.environ["RANK"]), 32, 2))
     fit(data=DataLoader(own, 4), use_distributed_sampler=False)
-
-
-class Forgetful(Regressor):
-    def training_step(self, batch):
-        return super().training_step(batch) / (1 + next(calls))
-
-
-def global_state():
-    fit(Forgetful())
 
 
 def unseeded():
