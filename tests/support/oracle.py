@@ -2,6 +2,7 @@
 
 import json
 import math
+import random
 import re
 import runpy
 import subprocess
@@ -29,6 +30,8 @@ class Verdict:
     detail: str = ""
     # Whether some job gave up sharing its training.
     ran_whole: bool = False
+    # How many of its restarts went on from a checkpoint.
+    resumed: int = 0
 
 
 class FailsUnderStock(Exception):
@@ -94,7 +97,7 @@ def run_job(folder, *arguments, cluster, release=None):
     return job.log, not any(statuses)
 
 
-def difference(ours, stock, path="the result"):
+def difference(ours, stock, path="the result", tolerance=TOLERANCE):
     """Where the two first differ, or None."""
     if isinstance(stock, dict) and isinstance(ours, dict) and ours.keys() == stock.keys():
         pairs = [(ours[key], stock[key], f"{path}[{key!r}]") for key in stock]
@@ -102,13 +105,13 @@ def difference(ours, stock, path="the result"):
         pairs = [(*pair, f"{path}[{place}]") for place, pair in enumerate(zip(ours, stock, strict=True))]
     else:
         are_numbers = isinstance(ours, int | float) and isinstance(stock, int | float)
-        is_close = are_numbers and math.isclose(ours, stock, rel_tol=10 * TOLERANCE, abs_tol=TOLERANCE)
+        is_close = are_numbers and math.isclose(ours, stock, rel_tol=10 * tolerance, abs_tol=tolerance)
         return (
             None
             if is_close or repr(ours) == repr(stock)
             else f"{path} is {ours!r:.200}, and not {stock!r:.200}"
         )
-    return next(filter(None, (difference(*pair) for pair in pairs)), None)
+    return next(filter(None, (difference(*pair, tolerance) for pair in pairs)), None)
 
 
 def judge(program, clusters=None, release=None):
@@ -131,17 +134,77 @@ def judge(program, clusters=None, release=None):
             log, succeeded = run_job(folder, batch, ranks, cluster=cluster, release=release)
             ran_whole |= "trains on each whole batch" in log
             if not succeeded:
-                return Verdict("refused", cluster, next(iter(re.findall("ob failed.*", log)), log[-300:]))
+                return Verdict("refused", cluster, _failure_in(log))
             for result in results_in(log) or [None]:
                 if found := difference(result, stock):
                     return Verdict("silent", cluster, found)
     return Verdict("same", ran_whole=ran_whole)
 
 
-def shrink(program, verdict, release=None):
+def random_interruptions(program, dice):
+    """One to three values of the variable INTERRUPT, in the order in which they strike."""
+    size, _, epochs = program.numbers
+    fits = (
+        ["first", "first", "second"] if {"second-trainer", "more-epochs"} & {*program.features} else ["first"]
+    )
+    moments = sorted(
+        (dice.choice(fits), dice.randint(1, size // GLOBAL_BATCH * epochs)) for _ in range(dice.randint(1, 3))
+    )
+    hooks = ["batch", "batch", "validation", "epoch"]
+    return [
+        f"{dice.choice(['SIGTERM', 'SIGKILL'])} {dice.choice(hooks)} {fit} {step}" for fit, step in moments
+    ]
+
+
+def judge_restarts(program, seed, interruptions=None, hosts=None, against_stock=False):
+    """Whether a job that is stopped and killed ends with exactly what an undisturbed one ends with."""
+    dice = random.Random(seed)
+    hosts, every = hosts or dice.choice([1, 2] if program.is_ddp else [1, 1, 2]), dice.randint(1, 3)
+    interruptions = interruptions or random_interruptions(program, dice)
+    with tempfile.TemporaryDirectory() as scratch:
+        (folder := Path(scratch, "source")).mkdir()
+        (folder / "script.py").write_text(program.source)
+        asked = {
+            "lightning-command": f"script.py {GLOBAL_BATCH // hosts} {hosts}",
+            "sagemaker_submit_directory": folder,
+        }
+        asked |= {"stall-timeout": 30, "checkpoint-every-steps": every}
+
+        def make(*arguments, **keywords):
+            return Job(Path(tempfile.mkdtemp(dir=scratch)), *arguments, **keywords)
+
+        def succeeds(job):
+            try:
+                return not any(job.start().wait())
+            finally:
+                job.kill()
+
+        calm = make(asked, hosts)
+        if not (against_stock or succeeds(calm)):
+            run_stock(folder, GLOBAL_BATCH // hosts, hosts, ranks=hosts * program.is_ddp)
+            return Verdict("refused", (hosts, 1), _failure_in(calm.log))
+        job, resumed = None, 0
+        for moment in [*interruptions, None]:
+            variables = {"INTERRUPT": moment} if moment else None
+            job = job.restarted(make, variables=variables) if job else make(asked, hosts, variables=variables)
+            is_struck = not succeeds(job) and moment and re.search("SIGKILL|Stopped|SIGTERM", job.log)
+            resumed += "Resuming from step" in job.log
+            if (any(it.status for it in job.hosts) and not is_struck) or "bring that back" in job.log:
+                return Verdict("refused", (hosts, 1), f"{interruptions}: {_failure_in(job.log)}")
+        expected = [run_stock(folder, GLOBAL_BATCH, 1)] if against_stock else results_in(calm.log)
+        if found := difference(results_in(job.log), expected, tolerance=TOLERANCE * against_stock):
+            return Verdict("silent", (hosts, 1), f"{interruptions}: {found}")
+    return Verdict("same", resumed=resumed)
+
+
+def _failure_in(log):
+    return next(iter(re.findall("ob failed.*|.*bring that back.*", log)), log[-300:])
+
+
+def shrink(program, verdict, judge_again=lambda program, verdict: judge(program, [verdict.cluster])):
     """Leave out every feature that the fault does not need."""
     for name in program.features:
         smaller = replace(program, features=tuple(it for it in program.features if it != name))
-        if (again := judge(smaller, [verdict.cluster], release)).kind == verdict.kind:
+        if (again := judge_again(smaller, verdict)).kind == verdict.kind:
             program, verdict = smaller, again
     return program, verdict

@@ -1,6 +1,7 @@
 """Ordinary Lightning scripts, each put together from a few features that a seed chooses.
 
 A script's arguments are its batch size and, for DDP, its number of hosts. It prints what it can see.
+The variable INTERRUPT names a signal, and the hook, the fit and the step at which the script sends it.
 """
 
 import random
@@ -10,6 +11,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from support.features import FEATURES
+from support.states import ALIKE, ONLY_RESTARTS
 
 GLOBAL_BATCH = 12
 TEMPLATE = """
@@ -30,7 +32,16 @@ from torch.utils.data import *
 
 BATCH, HOSTS = int(sys.argv[1]), int(sys.argv[2])
 SIZE, HELD_OUT, EPOCHS = $numbers
-seen = {}
+seen, FIT = {}, "first"
+
+
+def interrupt(hook, model):
+    name, *moment, step = os.environ.get("INTERRUPT", "none 0").split()
+    if moment == [hook, FIT] and model.global_step >= int(step) and not model.trainer.sanity_checking:
+        import signal, time
+        os.environ.pop("INTERRUPT")
+        os.kill(os.getpid(), getattr(signal, name))
+        time.sleep(0.3)
 
 
 def points(count, seed):
@@ -70,6 +81,7 @@ class Model(L.LightningModule):
         loss = nn.functional.mse_loss(out, y)
         self.log("val_loss", loss, sync_dist=True, add_dataloader_idx=dataloader_idx > 0)
         $val_step
+        interrupt("validation", self)
 
     def test_step(self, batch):
         index, x, y = batch
@@ -88,9 +100,11 @@ class Model(L.LightningModule):
 
     def on_train_batch_end(self, outputs, batch, batch_idx):
         $batch_end
+        interrupt("batch", self)
 
     def on_train_epoch_end(self):
         $epoch_end
+        interrupt("epoch", self)
 
     def on_validation_epoch_end(self):
         $val_end
@@ -118,6 +132,7 @@ L.seed_everything(5)
 model, trainer = Model(), make_trainer()
 $before
 trainer.fit(model, train_loader, val_loader)
+FIT = "second"
 seen["metrics"], seen["steps"] = dict(trainer.callback_metrics), trainer.global_step
 seen["rate"] = trainer.optimizers[0].param_groups[0]["lr"]
 $after
@@ -136,7 +151,8 @@ class Program:
     features: tuple
 
     @classmethod
-    def from_seed(cls, seed):
+    def from_seed(cls, seed, restarts=False):
+        """With `restarts`, it keeps state in more places, and need not give the stock result."""
         dice = random.Random(seed)
         is_ddp = dice.random() < 0.25
         # Stock DDP repeats samples unless every cluster divides the data.
@@ -145,13 +161,20 @@ class Program:
             if is_ddp
             else (dice.randint(25, 50), dice.randint(5, 26))
         )
-        names = [name for name, it in FEATURES.items() if it.only in ("", "ddp" if is_ddp else "one")]
-        chosen, taken = [], set()
-        for name in dice.sample(names, dice.randint(4, 9)):
-            if not taken & FEATURES[name].groups:
-                chosen.append(name)
-                taken |= FEATURES[name].groups
-        return cls(is_ddp, (*sizes, dice.randint(2, 3)), tuple(sorted(chosen, key=list(FEATURES).index)))
+        suited = {
+            name: it for name, it in _all_features().items() if it.only in ("", "ddp" if is_ddp else "one")
+        }
+        names = dice.sample([it for it in suited if it not in ONLY_RESTARTS], dice.randint(4, 9))
+        if restarts:
+            names = (
+                dice.sample([it for it in suited if it in ALIKE | ONLY_RESTARTS], dice.randint(2, 6)) + names
+            )
+        chosen, taken = set(), set()
+        for name in names:
+            if name not in chosen and not taken & suited[name].groups:
+                chosen.add(name)
+                taken |= suited[name].groups
+        return cls(is_ddp, (*sizes, dice.randint(2, 3)), tuple(it for it in suited if it in chosen))
 
     @property
     def source(self):
@@ -161,7 +184,7 @@ class Program:
         if self.is_ddp:
             slots["options"] = ['options.update(strategy="ddp", devices=1, num_nodes=HOSTS)']
         for name in self.features:
-            for slot, lines in FEATURES[name].lines.items():
+            for slot, lines in _all_features()[name].lines.items():
                 lines = lines.replace("$barrier", "trainer.strategy.barrier()" if self.is_ddp else "")
                 slots[slot].append(textwrap.dedent(lines).strip())
 
@@ -170,3 +193,7 @@ class Program:
             return textwrap.indent(code, indent) if "\n" in code else indent + code
 
         return re.sub(r"( *)\$(\w+)", fill, TEMPLATE).lstrip()
+
+
+def _all_features():
+    return FEATURES | ALIKE | ONLY_RESTARTS
