@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from harness import NO_GPU, TRAIN, Bench, launch
+from harness import CONTENDERS, NO_GPU, REHEARSE, TRAIN, Bench, launch
 
 from lightning_byoc.recipes.text_files import TextFiles
 from support.texts import make_encoder
@@ -70,3 +70,27 @@ def _compare_predictions(bench: Bench, run: Path, folders: dict[str, Path]) -> N
     bench.compare(
         "Predicting", {name: partial(peak, *flags, f"predict={it}") for name, it in folders.items()}
     )
+
+
+def watching(bench: Bench) -> None:
+    def fit(launcher: list[Any], *arguments: Any) -> dict[str, float]:
+        log = launch(*launcher, *arguments, variables=NO_GPU)
+        names = ("records_mb", "added_mb", "fit_seconds", "watching")
+        records, added, seconds, watching = (log.values(name)[-1] for name in names)
+        return {
+            "MB of records": records,
+            "MB added by the fit": added,
+            "seconds of the fit": seconds,
+            "% of them watching": 100 * watching / seconds,
+        }
+
+    script = CONTENDERS / "many_records.py"
+    for kind, count in itertools.product(("dicts", "objects"), (100_000, 1_000_000)):
+        arguments = count, kind, 2
+        bench.compare(
+            f"Two epochs over {count:,} {kind}, beside a mapped file of 10 GB",
+            {
+                "stock Trainer": partial(fit, [script], *arguments),
+                "job": partial(fit, [*REHEARSE, "--source-dir", CONTENDERS, "--", script.name], *arguments),
+            },
+        )

@@ -28,6 +28,7 @@ MEASURES = {
     "text": speed.text,
     "digit-memory": memory.digits,
     "text-memory": memory.texts,
+    "watching": memory.watching,
     "split": large_jobs.host_memory,
     "healing": large_jobs.healing,
     "feeding": cluster.feeding,
