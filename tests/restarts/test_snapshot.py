@@ -6,8 +6,10 @@ import itertools
 import pickletools
 import queue
 import random
+import socket
 import tracemalloc
 from collections import OrderedDict, deque
+from contextlib import ExitStack
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -155,6 +157,17 @@ def test_a_view_that_training_made_stays_a_view_and_a_reordering_is_seen():
 def test_an_object_with_state_inside_goes_on_where_it_was(make, advance):
     first, second = restarted(lambda: {"it": make()}, lambda it: [advance(it["it"]) for _ in range(2)])
     assert advance(second["it"]) == advance(first["it"])
+
+
+def test_each_object_that_shares_a_connection_gets_the_new_processs_own():
+    def connect(root):
+        connection = sockets.enter_context(socket.socket())
+        root.first, root.second = (SimpleNamespace(connection=connection) for _ in range(2))
+
+    with ExitStack() as sockets:
+        first, second = restarted(SimpleNamespace, connect, meddle=connect)
+        assert second.first.connection is second.second.connection is not first.first.connection
+        assert second.second.connection.fileno() > 0
 
 
 def test_a_generator_is_named_only_once_it_has_moved():

@@ -59,6 +59,7 @@ class Writer(pickle.Pickler):
         self._has_secrets = bool(stand_ins())
         # The number of handles that have been left out, and the classes and functions that were named.
         self.handles = 0
+        self._left_out: set[int] = set()
         self.references: set[str] = set()
 
     def add(self, value: Any) -> int:
@@ -95,6 +96,8 @@ class Writer(pickle.Pickler):
             return "object", node.address
         if cls in _BUILT_IN:
             return None
+        # pickle asks for a recipe only once, however many values share the handle.
+        self.handles += id(value) in self._left_out
         if cls is Raw:
             return self._raw(value.tensor)
         if cls is torch.device and value.type not in ("cpu", "meta"):
@@ -117,6 +120,7 @@ class Writer(pickle.Pickler):
             if recipe := reopening(value):
                 return recipe
             self.handles += 1
+            self._left_out.add(id(value))
             return itemgetter(0), ([None],)
         return self._recipe(value) or NotImplemented
 
@@ -158,7 +162,6 @@ class Writer(pickle.Pickler):
         ):
             own = {} if issubclass(cls, DataLoader) else vars(value) if frameworks_own(cls) else {}
             parts = dict.fromkeys(frameworks_own(cls) & {"_iterator"}) | own | attributes_of(value)
-            self.handles += any(map(_is_jobs_function, parts.values()))
             parts = {key: it for key, it in parts.items() if key != "__class__" and not _is_jobs_function(it)}
             return rebuild.instance, (cls,), parts, None, None, rebuild.fill
         recipe = reduced(value, _PROTOCOL) if cls.__module__ == "itertools" else None
