@@ -53,6 +53,10 @@ def test_hosts_that_hold_their_samples_in_other_orders_still_train_on_each_once(
     assert results_in(done.log) == [[1] * 24] and "has other train samples" in done.log
 
 
+def test_steps_that_draw_from_the_global_generators_are_shared(job):
+    assert results_in(job(script("ranks.py draws_through_imported_names"), 2).succeed().log) == [4, 4]
+
+
 def test_a_memory_bank_is_exported_with_every_sample(job):
     done = job(script("ranks.py fills_a_bank"), 2).succeed()
     assert done.weights["fitted"].tolist() == [64, 31.5]

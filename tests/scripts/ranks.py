@@ -9,6 +9,7 @@ import sys
 import warnings
 from contextlib import suppress
 from pathlib import Path
+from random import choice
 
 import lightning as L
 import numpy as np
@@ -17,7 +18,7 @@ import torch.distributed as dist
 import torchmetrics
 from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, ModelCheckpoint
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset, random_split
 
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "accelerator": "cpu"}
 
@@ -157,6 +158,16 @@ def lists_a_folder():
 
 def shuffles_unseeded():
     tally(np.random.default_rng().permutation(24))
+
+
+def draws_through_imported_names():
+    class Noisy(Line):
+        def training_step(self, batch):
+            report(len(batch[0]))
+            return super().training_step(batch) * torch.rand(()) * choice([1, 2])
+
+    L.seed_everything(0)
+    trainer_for().fit(Noisy(), DataLoader(random_split(loader().dataset, [8, 8])[0], 4))
 
 
 def fills_a_bank():

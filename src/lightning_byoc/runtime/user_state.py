@@ -30,6 +30,11 @@ _ENTRIES = 1000
 _ARRAY_NUMBERS, _OBJECTS = 2**24, 200_000
 _PLAIN = {int, float, bool, str, bytes}
 _GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
+# Each rank has its own by design. An imported `random_split` or `shuffle` leads to them.
+_GLOBAL_GENERATORS = (
+    torch.default_generator,
+    *(it.shuffle.__self__ for it in (random, np.random)),
+)
 _DATA = (Dataset, DataLoader, Sampler)
 # What the job or Lightning keeps in step, or keeps on one rank alone.
 _NOT_USERS = (Logger, ProgressBar, torch.optim.Optimizer, PurePath)
@@ -59,7 +64,7 @@ class UserState:
         # The places that loading a batch may change.
         self.in_data: set[str] = set()
         self._modules = {it.__name__ for it in roots.values() if isinstance(it, ModuleType)}
-        self._seen = {id(it): it for it in skipped}
+        self._seen = {id(it): it for it in (*skipped, *_GLOBAL_GENERATORS)}
         pending = deque((path, value, False) for path, value in roots.items())
         while pending and len(self._seen) < _OBJECTS:
             path, value, is_data = pending.popleft()
