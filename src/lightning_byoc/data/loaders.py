@@ -183,7 +183,8 @@ class Loader(JobLoader):
         elif self._must_end_once:
             self._must_end_once = False
             return
-        position, cycle = self._fetch_position, self._fetch_cycle
+        first = position = self._fetch_position
+        cycle = self._fetch_cycle
         # A stream agrees with the other ranks as it loads, and that wait is counted already.
         stopwatch = self.ranks.stopwatch
         asked_at = monotonic()
@@ -201,6 +202,9 @@ class Loader(JobLoader):
             asked_at = monotonic()
             for_ranks = stopwatch.total(Part.OTHER_RANKS)
         self._fetch_position, self._fetch_cycle = 0, cycle + 1
+        if cycle and position == first > 0:
+            # It has resumed at the very end of a pass. A second end in a row would end the epoch.
+            yield from self._batches()
 
     def _watched(self, steps: Iterator[tuple[Any, BatchWeight]]) -> Iterator[tuple[Any, BatchWeight]]:
         watcher = self.watcher()
