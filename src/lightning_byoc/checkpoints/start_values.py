@@ -1,7 +1,11 @@
 """The start hooks run again on the first weights. If a number then differs, its first value counts."""
 
 import os
+from collections import deque
+from dataclasses import is_dataclass
+from operator import is_
 from pathlib import PurePath
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -10,7 +14,15 @@ from torch import Tensor
 from lightning_byoc.runtime.clock_readings import ClockReadings
 from lightning_byoc.runtime.protocols import StateDict
 from lightning_byoc.snapshot.baseline import Baseline
-from lightning_byoc.snapshot.parts import ABSENT, CONTENT, ORDER, read_part
+from lightning_byoc.snapshot.parts import (
+    ABSENT,
+    CONTENT,
+    ORDER,
+    attributes_of,
+    items_of,
+    read_part,
+    write_part,
+)
 from lightning_byoc.snapshot.reader import Surroundings
 from lightning_byoc.snapshot.restore import Restorer
 from lightning_byoc.snapshot.save import LEFT_OUT, edits_for, name_of
@@ -45,12 +57,33 @@ class StartValues:
                     is_number = isinstance(first, int | float | np.number | np.ndarray | Tensor)
                     restores = has_other_weights or (is_same_job and is_number)
                     restores &= key != ORDER and not self._is_this_processes(now)
+                    if is_same_job and not (restores or is_number):
+                        parts[key] = first = self._with_first_scores(now, first, restorer, set())
+                        restores = first is not now
                 if first is LEFT_OUT and restores and (name := name_of(node, key)) in saved["too_large"]:
                     lost[name] = "a start hook made it, and has not made the same again"
                 if not restores or first is LEFT_OUT or restorer.are_equal(now, first):
                     parts[key] = LEFT_OUT
         restorer.apply(edits)
         return lost
+
+    def _with_first_scores(self, now: Any, first: Any, restorer: Restorer, seen: set[int]) -> Any:
+        """A sanity check that sees a callback's saved state may put other scores into a list or a record."""
+        if now is first or type(now) is not type(first) or id(now) in seen:
+            return now
+        if isinstance(now, float | np.number | np.ndarray | Tensor):
+            return now if self._is_this_processes(now) or restorer.are_equal(now, first) else first
+        if isinstance(now, tuple) and len(now) == len(first):
+            items = [self._with_first_scores(*it, restorer, seen) for it in zip(now, first, strict=True)]
+            return now if all(map(is_, items, now)) else getattr(now, "_make", type(now))(items)
+        is_record = is_dataclass(now) or isinstance(now, SimpleNamespace)
+        if is_record or isinstance(now, list | deque | dict):
+            seen.add(id(now))
+            parts, firsts = map(attributes_of if is_record else items_of, (now, first))
+            for key, part in parts.items():
+                if (merged := self._with_first_scores(part, firsts.get(key), restorer, seen)) is not part:
+                    write_part(now, key, merged)
+        return now
 
     def _is_this_processes(self, value: Any) -> bool:
         if type(value) not in (int, float):
