@@ -14,7 +14,6 @@ from typing import Any, NoReturn
 from lightning_byoc.sagemaker.failure import JobError, Rerun
 from lightning_byoc.sagemaker.sync import until_complete
 
-_FILE_NAME = "lessons.json"
 _YOUNG_SECONDS = 600
 
 
@@ -69,9 +68,11 @@ class Lessons:
 
 def with_earlier_lessons(lines: dict[str, str], checkpoint_dir: Path) -> dict[str, str]:
     """Add those of the job's earlier attempts, and keep all of them for its later ones."""
-    file = checkpoint_dir / _FILE_NAME
-    earlier = json.loads(file.read_bytes()) if file.exists() else {}
-    if lines.keys() - earlier.keys():
-        with until_complete(file) as unfinished:
-            unfinished.write_text(json.dumps(earlier | lines))
+    earlier: dict[str, str] = {}
+    for file in sorted(checkpoint_dir.glob("lessons*.json")):
+        earlier |= json.loads(file.read_bytes())
+    # A file of its own for each, because another host's sync could put an older copy over a rewritten one.
+    for name in lines.keys() - earlier.keys():
+        with until_complete(checkpoint_dir / f"lessons-{name.lower()}.json") as unfinished:
+            unfinished.write_text(json.dumps({name: lines[name]}))
     return earlier | lines
