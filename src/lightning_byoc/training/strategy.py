@@ -12,6 +12,7 @@ from lightning.fabric.plugins.environments.torchelastic import TorchElasticEnvir
 from lightning.fabric.utilities.seed import reset_seed
 from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import LBFGS
 
@@ -109,6 +110,7 @@ class SampleWeightedDDP(RankCalls):
             return
         super().configure_ddp()
         assert isinstance(self.model, DistributedDataParallel)
+        self._accumulators = {it: get_gradient_edge(it).node for it in self._parameters if it.requires_grad}
         time_buffer_exchange(self.model, self._ranks.waiting)
         self._watch_last_gradient()
         # On GPUs, DDP's own grouping hides the exchange behind the backward pass, which matters more.
@@ -139,7 +141,12 @@ class SampleWeightedDDP(RankCalls):
         trainable = [parameter.requires_grad for parameter in self._parameters]
         # Manual optimization may freeze one network after the other, which needs no new wrapper.
         unfrozen = any(now and not then for now, then in zip(trainable, self._trainable, strict=True))
-        if unfrozen or (self._module.automatic_optimization and trainable != self._trainable):
+        # A parametrization gives a weight a new node in the graph, which has none of DDP's hooks.
+        is_unhooked = any(
+            it.requires_grad and get_gradient_edge(it).node is not node
+            for it, node in self._accumulators.items()
+        )
+        if unfrozen or is_unhooked or (self._module.automatic_optimization and trainable != self._trainable):
             release_ddp(self.model)
             self.model = self._module
             self.configure_ddp()
