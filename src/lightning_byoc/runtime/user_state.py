@@ -65,6 +65,13 @@ class UserState:
         self.in_data: set[str] = set()
         self._modules = {it.__name__ for it in roots.values() if isinstance(it, ModuleType)}
         self._seen = {id(it): it for it in (*skipped, *_GLOBAL_GENERATORS)}
+        # A dictionary may be keyed by these ids, which the ranks have in common only by chance.
+        self._names_by_id = {
+            id(it): f"id({name})"
+            for root in roots.values()
+            if isinstance(root, nn.Module)
+            for name, it in (*root.named_modules(), *root.named_parameters())
+        }
         pending = deque((path, value, False) for path, value in roots.items())
         while pending and len(self._seen) < _OBJECTS:
             path, value, is_data = pending.popleft()
@@ -125,7 +132,8 @@ class UserState:
         )
         # The text of any other key may hold its address.
         return [
-            (f"[{key!r}]" if type(key) in _PLAIN else f"[#{n}]", it) for n, (key, it) in enumerate(entries)
+            (f"[{self._names_by_id.get(key) or repr(key)}]" if type(key) in _PLAIN else f"[#{n}]", it)
+            for n, (key, it) in enumerate(entries)
         ]
 
     def _attributes(self, path: str, owner: Any) -> Iterator[tuple[str, Any]]:
