@@ -38,6 +38,7 @@ def test_a_seeds_program_gives_the_stock_result_on_one_two_and_three_hosts(seed)
         ("one-cycle kept-checkpoints mean-of-losses gradient-hook", (3, 1)),
         ("rate-finder loss-list early-log-file appended-row copies-a-file database", (1, 2)),
         ("combined-stream gathers-on-one-device log-epoch", (1, 1)),
+        ("late-accumulation late-parametrization kept-by-id", (2, 1)),
     ],
 )
 def test_training_is_shared_and_gives_one_devices_result(features, cluster):

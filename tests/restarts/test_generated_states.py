@@ -53,6 +53,32 @@ def test_ddp_shares_buffers_after_a_restart_only_where_it_would_have():
     assert judge_restarts(manual, 0, ["SIGTERM batch first 3"], hosts=2) == Verdict("same", resumed=1)
 
 
+@pytest.mark.parametrize("features", ["combined-stream", "combined-cycle"])
+def test_an_epoch_goes_on_after_a_stop_at_the_end_of_a_repeated_loader(features):
+    # The short loader has two batches, so its second pass ends with the fourth of five steps.
+    five_steps = Program(False, (49, 5, 2), (features,))
+    verdict = judge_restarts(five_steps, 0, ["SIGTERM batch first 4"], hosts=1, against_stock=True)
+    assert verdict == Verdict("same", resumed=1)
+
+
+def test_the_sanity_checks_scores_stay_those_of_the_first_weights(monkeypatch):
+    records = feature(
+        top="import dataclasses\n@dataclasses.dataclass\nclass Score:\n    value: float",
+        init="self.records = []",
+        val_step="self.records.append({'split': 'val', 'scores': (loss.item(), Score(loss.item()))})",
+        after="seen['records'] = [model.records[0]['scores'][0], model.records[0]['scores'][1].value]",
+    )
+    monkeypatch.setitem(FEATURES, "records", records)
+    averaged = program("mean-of-losses weight-averaging records")
+    assert judge_restarts(averaged, 0, TWICE[:1], hosts=1, against_stock=True) == Verdict("same", resumed=1)
+
+
+def test_a_lesson_of_the_second_attempt_reaches_the_third():
+    twice_taught = Program(False, (38, 8, 2), ("reentrant", "learnt-tensor", "reloaded-hardest"))
+    interruptions = ["SIGKILL batch first 1", "SIGKILL epoch first 1"]
+    assert judge_restarts(twice_taught, 10156, interruptions, hosts=2) == Verdict("same", resumed=1)
+
+
 def test_state_that_a_restart_loses_is_found(monkeypatch):
     planted = feature(
         step='os.environ["STEPS"] = os.environ.get("STEPS", "") + "x"',
