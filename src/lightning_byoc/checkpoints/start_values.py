@@ -18,6 +18,7 @@ from lightning_byoc.snapshot.parts import (
     ABSENT,
     CONTENT,
     ORDER,
+    Items,
     attributes_of,
     items_of,
     read_part,
@@ -69,7 +70,8 @@ class StartValues:
 
     def _with_first_scores(self, now: Any, first: Any, restorer: Restorer, seen: set[int]) -> Any:
         """A sanity check that sees a callback's saved state may put other scores into a list or a record."""
-        if now is first or type(now) is not type(first) or id(now) in seen:
+        is_alike = type(now) is type(first) or (type(now), type(first)) == (Items, tuple)
+        if now is first or not is_alike or id(now) in seen:
             return now
         if isinstance(now, float | np.number | np.ndarray | Tensor):
             return now if self._is_this_processes(now) or restorer.are_equal(now, first) else first
