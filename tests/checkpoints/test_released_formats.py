@@ -167,6 +167,7 @@ def test_a_newer_or_broken_model_is_refused_with_the_reason(tmp_path):
         load_model(folder)
 
 
+@pytest.mark.in_image  # whose Python is not the one that pickled the sample
 @pytest.mark.parametrize(("sample", "argument"), [("checkpoint-5", "plain"), ("checkpoint-6", "objects")])
 def test_the_state_of_a_scripts_objects_comes_back_from_each_format(job, tmp_path, sample, argument):
     source = shutil.copytree(STATES / "source", tmp_path / "source")
@@ -175,6 +176,7 @@ def test_the_state_of_a_scripts_objects_comes_back_from_each_format(job, tmp_pat
     assert json.loads(outputs) == pytest.approx(STOCK_OUTPUTS[argument], abs=1e-5)
 
 
+@pytest.mark.in_image
 def test_a_format_3_model_opens_with_the_object_that_its_hook_stored():
     outputs = load_model(STATES / "model-3")(torch.eye(2)).flatten().tolist()
     assert outputs == pytest.approx(STOCK_OUTPUTS["objects"], abs=1e-5)

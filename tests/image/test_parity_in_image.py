@@ -1,4 +1,4 @@
-"""The image has an older torch and Python than the environment, so some parity cases run there too."""
+"""The image has an older torch and Python than the environment, so some tests run there too."""
 
 import os
 
@@ -8,6 +8,7 @@ from support import REPOSITORY, run
 from support.docker import docker
 
 pytestmark = [pytest.mark.docker, pytest.mark.xdist_group("parity-in-image")]
+FILES = ["tests/parity", "tests/restarts/test_snapshot.py", "tests/checkpoints/test_released_formats.py"]
 
 
 def test_the_cases_that_depend_on_torch_pass_in_the_image(image, tmp_path):
@@ -29,6 +30,6 @@ def test_the_cases_that_depend_on_torch_pass_in_the_image(image, tmp_path):
         f"--volume={REPOSITORY}/tests:/opt/program/tests:ro",
         *(f"--env={it}" for it in ("BYOC_TEST_ONLY_RESTARTS=1", "PYTHONPATH=/tools", "USER=tester")),
     ]
-    command = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "-m", "in_image", "tests/parity"]
+    command = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "-m", "in_image", *FILES]
     done = run("docker", *common, *options, "--entrypoint=python", image, *command)
-    assert done.stdout.splitlines()[-1].startswith("24 passed")
+    assert done.stdout.splitlines()[-1].startswith("52 passed")

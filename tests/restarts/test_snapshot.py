@@ -27,6 +27,8 @@ from lightning_byoc.snapshot.reader import Surroundings
 from lightning_byoc.snapshot.restore import Restorer
 from lightning_byoc.snapshot.save import edits_for, name_of, save
 
+pytestmark = pytest.mark.in_image
+
 
 def watching(root):
     (baseline := Baseline()).add({"root": root}, "start")
