@@ -60,7 +60,7 @@ FEATURES = {
         "one",
         top="train_set = points(36, 1)\nSIZE, train_loader = 36, DataLoader(train_set, BATCH, shuffle=True)",
         init="self.pulls, self.tally = nn.Parameter(torch.zeros(36)), torch.zeros(36)",
-        loss="loss = loss + self.pulls[index].mean()",
+        step="loss = loss + self.pulls[index].mean()",  # after any weighing, which would depend on the order
         before_update="self.tally += self.pulls.grad",
         report='seen = {"tally": model.tally}',
     ),
