@@ -101,10 +101,9 @@ class SampleWeightedDDP(RankCalls):
     def configure_ddp(self) -> None:
         self._watching.close()
         self._parameters = list(self._module.parameters())
-        self._trainable = [parameter.requires_grad for parameter in self._parameters]
         if self._ranks.world == 1:
             return
-        self._averages_late |= self.has_replicas and not any(self._trainable)
+        self._averages_late |= self.has_replicas and not any(it.requires_grad for it in self._parameters)
         if self._averages_late or self._loaders.trains_whole:
             self._watching.enter_context(copy_first_ranks_weights(self._module))
             return
@@ -138,15 +137,14 @@ class SampleWeightedDDP(RankCalls):
         """DDP averages only the parameters that were trainable when it wrapped the model."""
         if not isinstance(self.model, DistributedDataParallel):
             return
-        trainable = [parameter.requires_grad for parameter in self._parameters]
-        # Manual optimization may freeze one network after the other, which needs no new wrapper.
-        unfrozen = any(now and not then for now, then in zip(trainable, self._trainable, strict=True))
-        # A parametrization gives a weight a new node in the graph, which has none of DDP's hooks.
+        # An unfrozen weight has none of DDP's hooks. Nor has the new node that a parametrization gives one.
         is_unhooked = any(
-            it.requires_grad and get_gradient_edge(it).node is not node
-            for it, node in self._accumulators.items()
+            it.requires_grad and get_gradient_edge(it).node is not self._accumulators.get(it)
+            for it in self._parameters
         )
-        if unfrozen or is_unhooked or (self._module.automatic_optimization and trainable != self._trainable):
+        # Manual optimization may freeze one network after the other, which needs no new wrapper.
+        has_frozen = not all(it.requires_grad for it in self._accumulators)
+        if is_unhooked or (has_frozen and self._module.automatic_optimization):
             release_ddp(self.model)
             self.model = self._module
             self.configure_ddp()
