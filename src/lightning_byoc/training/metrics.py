@@ -4,7 +4,6 @@ import math
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from time import monotonic
 from typing import Any
 
 import torch
@@ -13,7 +12,6 @@ from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_byoc.checkpoints.consistency import check_finite, stops_when_diverged
 from lightning_byoc.compat.loop_state import evaluates_in_turn
 from lightning_byoc.compat.metrics import (
     exchanging_complete_state,
@@ -27,16 +25,12 @@ from lightning_byoc.compat.metrics import (
 from lightning_byoc.data.job_loaders import JobLoaders
 from lightning_byoc.runtime.distributed import DistContext
 from lightning_byoc.runtime.protocols import StateDict
-from lightning_byoc.sagemaker.failure import NON_FINITE_ADVICE, JobError
+from lightning_byoc.training.divergence import DivergenceCheck
 from lightning_byoc.training.logged_values import LoggedValues, LogOptions
 from lightning_byoc.training.running_metrics import RunningMetrics
 
 # The name under which the loss that `training_step` returns is totalled.
 _RETURNED_LOSS = ""
-# Looking at the loss makes the host wait for a GPU, so there it is done only this often.
-_GPU_CHECK_SECONDS = 30
-# The gradient scaler halves its scale at each overflow, and gets here only if they never end.
-_SMALLEST_SCALE = 2**-20
 
 
 class MetricAggregator:
@@ -59,7 +53,7 @@ class MetricAggregator:
         self._syncs_steps = True
         self.last_loss: Tensor | None = None
         self._cleanup = ExitStack()
-        self._checked_at = monotonic()
+        self._divergence = DivergenceCheck(trainer, ranks)
 
     @property
     def _current(self) -> LoggedValues:
@@ -136,28 +130,22 @@ class MetricAggregator:
             return
         loss = loss.reshape(()) if loss.ndim else loss
         running = self.training.epoch.named(_RETURNED_LOSS)
-        if self._scaler is None:
+        if self._divergence.scaler is None:
             running.add(loss, samples)
             if loss.is_cpu and math.isfinite(running.total):
                 return
         else:  # the scaler skips a step that overflows, and so does the mean
             running.add(loss.nan_to_num(0, 0, 0), samples * loss.isfinite().double())
         # Outside the job's own batches, a learning rate finder drives the loss up on purpose.
-        is_due = loss.is_cpu or monotonic() - self._checked_at > _GPU_CHECK_SECONDS
-        if is_due and self._fixed_weight is None:
+        if self._divergence.is_due(loss) and self._fixed_weight is None:
             self.running_loss()
-
-    @property
-    def _scaler(self) -> Any:
-        return getattr(self.trainer.precision_plugin, "scaler", None)
 
     def running_loss(self) -> float | None:
         """This rank's mean loss in the epoch so far. It fails the job if that is not finite."""
-        self._checked_at = monotonic()
-        if self._scaler is not None and self._scaler.get_scale() < _SMALLEST_SCALE:
-            self._finite("the training loss", math.nan)
         running = self.training.epoch.get(_RETURNED_LOSS)
-        return self._finite("the training loss", running.value()) if running and running.weight else None
+        loss = running.value() if running and running.weight else None
+        self._divergence.check_training(loss)
+        return loss
 
     def end_batch(self) -> None:
         self._current.samples += self.loaders.weight.samples
@@ -204,7 +192,7 @@ class MetricAggregator:
         self._cleanup.close()
         if not self.trainer.sanity_checking:
             for name in results.keys() & {"train_loss", "val_loss", "test_loss"}:
-                self._finite(name, results[name])
+                self._divergence.check(name, results[name])
         return results
 
     def _reduce_totals(self) -> None:
@@ -262,16 +250,6 @@ class MetricAggregator:
             if it.logger
             for on_step in (True, False)
         }
-
-    def _finite(self, name: str, value: float) -> float:
-        if math.isfinite(value) or stops_when_diverged(self.trainer, self.ranks):
-            return value
-        step, model = self.trainer.global_step, self.trainer.lightning_module
-        if not self.ranks.runs_script:
-            raise JobError(f"{name} is {value}, no longer finite, after {step} steps. {NON_FINITE_ADVICE}")
-        # A script may skip such a step, so only its weights tell.
-        check_finite(dict(model.named_parameters()), model, step)
-        return value
 
     # Checkpoints
 
