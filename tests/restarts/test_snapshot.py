@@ -42,14 +42,14 @@ def snapshot_of(baseline):
     return torch.load(file, weights_only=True), {name_of(*it) for it in lost}
 
 
-def restarted(make, train, meddle=lambda _: None):
+def restarted(make, train, meddle=lambda _: None, device="cpu"):
     """The trained objects, and new ones that have got their changes. `meddle` is a hook that runs again."""
     baseline = watching(first := make())
     train(first)
     snapshot, lost = snapshot_of(baseline)
     restorer = Restorer(watching(second := make()))
     meddle(second)
-    edits = restorer.load(snapshot, Surroundings())
+    edits = restorer.load(snapshot, Surroundings(device))
     restorer.revert(edits)
     restorer.apply(edits)
     restorer.check(edits)
@@ -159,6 +159,16 @@ def test_a_view_that_training_made_stays_a_view_and_a_reordering_is_seen():
 def test_an_object_with_state_inside_goes_on_where_it_was(make, advance):
     first, second = restarted(lambda: {"it": make()}, lambda it: [advance(it["it"]) for _ in range(2)])
     assert advance(second["it"]) == advance(first["it"])
+
+
+@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_each_tensor_that_training_added_comes_back_on_its_own_device(device):
+    def train(root):
+        root.on_host, root.on_device = torch.arange(3), torch.ones(3, device=device)
+
+    _, second = restarted(SimpleNamespace, train, device=device)
+    assert (second.on_host.device.type, second.on_device.device.type) == ("cpu", device)
+    assert second.on_host.tolist() == [0, 1, 2]
 
 
 def test_each_object_that_shares_a_connection_gets_the_new_processs_own():
