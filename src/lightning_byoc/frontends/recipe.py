@@ -13,7 +13,7 @@ from lightning import LightningDataModule, LightningModule, Trainer
 from lightning_byoc.checkpoints.fingerprint import Fingerprint
 from lightning_byoc.checkpoints.model_state import read_exported_state
 from lightning_byoc.checkpoints.upgrade import upgrade_model_config
-from lightning_byoc.frontends.old_names import alias_old_names
+from lightning_byoc.compat.old_names import alias_old_names
 from lightning_byoc.frontends.validate import check_recipe, defines
 from lightning_byoc.inference.model_files import changed_by_json
 from lightning_byoc.inference.no_mesh import mesh_config

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from lightning_byoc.checkpoints.manager import Stopped
-from lightning_byoc.frontends.old_names import alias_old_names
+from lightning_byoc.compat.old_names import alias_old_names
 from lightning_byoc.frontends.script.export import ScriptExport
 from lightning_byoc.frontends.script.fit_folders import FitFolders
 from lightning_byoc.frontends.script.guards import NEVER_FITS, install_guards
