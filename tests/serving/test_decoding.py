@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from PIL import Image
 
+from lightning_byoc.inference.predictor import Predictor, RequestError
 from lightning_byoc.inference.unbatch import answers, unbatch
 from lightning_byoc.recipes.digit_files import read_picture
 from lightning_byoc.recipes.digit_requests import decode_digits
@@ -23,7 +24,6 @@ from lightning_byoc.sagemaker.archives import pack, unpack
 from lightning_byoc.sagemaker.bodies import CSV, JSON, JSON_LINES, NPY, instances
 from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.serving.formats import encode
-from lightning_byoc.serving.predictor import Predictor, RequestError
 
 TABLES = arrays(np.int16, st.tuples(st.integers(2, 4), st.integers(1, 4)))
 

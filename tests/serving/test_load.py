@@ -8,10 +8,10 @@ import lightning as L
 import pytest
 import uvicorn
 
+from lightning_byoc.inference.predictor import Predictor
 from lightning_byoc.sagemaker.archives import files_under, pack
 from lightning_byoc.serving.app import make_app
 from lightning_byoc.serving.model_queue import QUEUE_LIMIT
-from lightning_byoc.serving.predictor import Predictor
 from support import REPOSITORY, free_port, wait_until
 from support.server import Endpoint, serving
 

@@ -15,10 +15,10 @@ from lightning_byoc.checkpoints.model_state import read_exported_state
 from lightning_byoc.checkpoints.upgrade import upgrade_model_config
 from lightning_byoc.compat.old_names import alias_old_names
 from lightning_byoc.frontends.validate import check_recipe, defines
-from lightning_byoc.inference.model_files import changed_by_json
+from lightning_byoc.inference.description import changed_by_json
 from lightning_byoc.inference.no_mesh import mesh_config
+from lightning_byoc.inference.old_scripts import ScriptCode
 from lightning_byoc.inference.recipe_module import find_classes, import_recipe, source_files
-from lightning_byoc.inference.script_code import ScriptCode
 from lightning_byoc.inference.signatures import Parameter, parameters_of
 from lightning_byoc.runtime.extension import extensions_of, strategy_extension
 from lightning_byoc.runtime.protocols import StateDict

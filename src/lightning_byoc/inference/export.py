@@ -12,8 +12,8 @@ from lightning_byoc.checkpoints.consistency import check_finite
 from lightning_byoc.checkpoints.model_state import restore_data_state, restore_model_state
 from lightning_byoc.checkpoints.reparametrization import computed_weights
 from lightning_byoc.compat.trainer import callbacks_of, datamodule_of
+from lightning_byoc.inference.description import write_description
 from lightning_byoc.inference.load import build_model
-from lightning_byoc.inference.model_files import write_description
 from lightning_byoc.inference.reload_check import describe_difference
 from lightning_byoc.inference.weights_file import write_weights
 from lightning_byoc.runtime.distributed import DistContext

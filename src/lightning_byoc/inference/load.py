@@ -20,8 +20,8 @@ from lightning_byoc.checkpoints.model_state import (
 from lightning_byoc.checkpoints.reparametrization import fit_to
 from lightning_byoc.checkpoints.stored_objects import with_objects
 from lightning_byoc.inference.no_mesh import configure_without_mesh
+from lightning_byoc.inference.old_scripts import ScriptCode
 from lightning_byoc.inference.recipe_module import import_recipe
-from lightning_byoc.inference.script_code import ScriptCode
 from lightning_byoc.inference.signatures import parameters_of
 from lightning_byoc.runtime.protocols import StateDict
 from lightning_byoc.sagemaker.failure import JobError

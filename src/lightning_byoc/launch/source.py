@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import NoReturn
 from urllib.parse import urlparse
 
-from lightning_byoc.launch.requirements import install_requirements
 from lightning_byoc.launch.variables import set_variable
 from lightning_byoc.sagemaker.archives import unpack
 from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.sagemaker.job import SOURCE_ARCHIVE, SOURCE_CHANNEL, Job, under_root
+from lightning_byoc.sagemaker.requirements import install_requirements
 
 # Set once the source's own launcher has taken over, to the folder that was already fetched.
 _HANDED_OVER = "BYOC_SOURCE_DIR"

@@ -10,11 +10,11 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
+from lightning_byoc.inference.predictor import Predictor, RequestError
 from lightning_byoc.runtime import device
 from lightning_byoc.sagemaker.bodies import media_type
 from lightning_byoc.serving.formats import choose_format, encode
 from lightning_byoc.serving.model_queue import ModelQueue
-from lightning_byoc.serving.predictor import Predictor, RequestError
 
 _LINGER_SECONDS = 2
 

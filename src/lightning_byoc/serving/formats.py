@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic_core import from_json
 
+from lightning_byoc.inference.predictor import RequestError
 from lightning_byoc.inference.unbatch import as_json
 from lightning_byoc.sagemaker.bodies import CSV, JSON, JSON_LINES, NPY, media_type
 from lightning_byoc.sagemaker.values import spreadsheet_cell
-from lightning_byoc.serving.predictor import RequestError
 
 
 def choose_format(accept: str, content_type: str) -> str:

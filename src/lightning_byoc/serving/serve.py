@@ -37,8 +37,8 @@ def serve(arguments: Sequence[str]) -> int:
 
     # These import torch, which --help should not wait for.
     from lightning_byoc.inference.load import load
+    from lightning_byoc.inference.predictor import Predictor
     from lightning_byoc.serving.app import make_app
-    from lightning_byoc.serving.predictor import Predictor
 
     model = load(options.model or (find_root() or Path("/opt/ml")) / "model", {}, flags)
     address = options.host or ("127.0.0.1" if options.model else "0.0.0.0")

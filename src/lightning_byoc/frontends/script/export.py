@@ -20,8 +20,8 @@ from lightning_byoc.checkpoints.stored_objects import pickles_in
 from lightning_byoc.compat.trainer import datamodule_of
 from lightning_byoc.frontends.script.checkpoint_files import CheckpointFiles
 from lightning_byoc.inference.construction import ConstructorLog, references_in
+from lightning_byoc.inference.description import write_description
 from lightning_byoc.inference.load import build_scripts_model
-from lightning_byoc.inference.model_files import write_description
 from lightning_byoc.inference.no_mesh import mesh_config
 from lightning_byoc.inference.reload_check import describe_difference
 from lightning_byoc.inference.weights_file import write_weights
