@@ -12,10 +12,16 @@ from typing import NoReturn
 from urllib.parse import urlparse
 
 from lightning_byoc.launch.variables import set_variable
+from lightning_byoc.launch.worker_process import SITE_VARIABLE
 from lightning_byoc.sagemaker.archives import unpack
 from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.sagemaker.job import SOURCE_ARCHIVE, SOURCE_CHANNEL, Job, under_root
-from lightning_byoc.sagemaker.requirements import install_requirements
+from lightning_byoc.sagemaker.requirements import (
+    REQUIREMENTS,
+    install_requirements,
+    installs_itself,
+    is_project,
+)
 
 # Set once the source's own launcher has taken over, to the folder that was already fetched.
 _HANDED_OVER = "BYOC_SOURCE_DIR"
@@ -31,8 +37,22 @@ def enter_source(job: Job, scratch: Path, may_replace_lightning: bool) -> None:
     """Make the job's source the working folder, for this process and those that it starts."""
     if job.has_source:
         os.chdir(job.source_dir)
-        if Path("requirements.txt").is_file():
-            _prefer(install_requirements(scratch / "environment", may_replace_lightning))
+        if Path(REQUIREMENTS).is_file():
+            environment = scratch / "environment"
+            _prefer(packages := install_requirements(job.source_dir, environment, may_replace_lightning))
+            set_variable("PATH", f"{environment / 'bin'}{os.pathsep}{os.environ.get('PATH', '')}")
+            set_variable(SITE_VARIABLE, str(packages))
+        if is_project(job.source_dir):
+            _as_if_installed(job.source_dir)
+
+
+def _as_if_installed(project: Path) -> None:
+    """Where `pip install -e .` would put it, but before a laptop's own copy, which the job will not have."""
+    is_src_layout = (project / "src").is_dir() and not (project / "src/__init__.py").exists()
+    installed = [place for place, it in enumerate(sys.path, 1) if it.endswith("-packages")]
+    # pip's own copy would pass for a library, which a model does not bring.
+    place = 0 if installs_itself(project) else max(installed, default=len(sys.path))
+    sys.path.insert(place, str(project / "src" if is_src_layout else project))
 
 
 def has_own_launcher(job: Job) -> bool:

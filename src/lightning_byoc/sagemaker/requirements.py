@@ -12,15 +12,17 @@ import venv
 from importlib import metadata
 from pathlib import Path
 
-from lightning_byoc.launch.variables import set_variable
-from lightning_byoc.launch.worker_process import SITE_VARIABLE
+from lightning_byoc.sagemaker.archives import files_under
 from lightning_byoc.sagemaker.failure import JobError
 
+REQUIREMENTS = "requirements.txt"
+_PROJECT_FILES = ("pyproject.toml", "setup.py", "setup.cfg")
+_THIS_PROJECT = re.compile(r"\s*((-e|--editable)[\s=]*)?\./?(\[.*\])?\s*")
 _TORCH_INDEX = "https://download.pytorch.org/whl"
 _INCLUDE = re.compile(r"\s*(-[rcf]|--requirement|--constraint|--find-links)[\s=]*(?![\s=]|\w+://)(.+)")
 
 
-def install_requirements(environment: Path, may_replace_lightning: bool) -> Path:
+def install_requirements(folder: Path, environment: Path, may_replace_lightning: bool) -> Path:
     """Install into a layer over this Python's packages, so that a rehearsal never changes them."""
     venv.create(environment, symlinks=True)
     packages = Path(sysconfig.get_path("purelib", "posix_prefix", {"base": environment}))
@@ -33,22 +35,53 @@ def install_requirements(environment: Path, may_replace_lightning: bool) -> Path
     pins.write_text(f"torch=={torch}\ntorchvision=={vision}\ntorchaudio<={release}\n")
     print("Installing requirements.txt.", flush=True)
     kept = "torch|torchvision" if may_replace_lightning else "torch|torchvision|(pytorch[-_])?lightning"
-    wanted = _without_pins(Path("requirements.txt").absolute(), environment, kept)
-    _pip(environment, "--constraint", str(pins), "--requirement", str(wanted))
+    wanted = _without_pins(folder / REQUIREMENTS, environment, kept)
+    _pip(folder, environment, "--constraint", str(pins), "--requirement", str(wanted))
     # PyPI's torchaudio needs another CUDA than this torch has, and would fail only once it was imported.
     audio = next(iter(metadata.distributions(name="torchaudio", path=[str(packages)])), None)
     if audio and variant:
         matching = f"torchaudio=={audio.version.partition('+')[0]}+{variant}"
-        _pip(environment, "--no-deps", "--index-url", f"{_TORCH_INDEX}/{variant}", matching)
-    set_variable("PATH", f"{environment / 'bin'}{os.pathsep}{os.environ.get('PATH', '')}")
-    set_variable(SITE_VARIABLE, str(packages))
+        _pip(folder, environment, "--no-deps", "--index-url", f"{_TORCH_INDEX}/{variant}", matching)
     return packages
 
 
-def _pip(environment: Path, *arguments: str) -> None:
+def is_project(folder: Path) -> bool:
+    """Whether pip could install it."""
+    return any((folder / name).is_file() for name in _PROJECT_FILES)
+
+
+def installs_itself(folder: Path) -> bool:
+    return (folder / REQUIREMENTS).is_file() and any(
+        map(_THIS_PROJECT.fullmatch, _logical_lines(folder / REQUIREMENTS))
+    )
+
+
+def requirement_files(folder: Path) -> dict[str, Path]:
+    """Its requirements.txt, with the lists, wheels and packages within the folder that that names."""
+    found: dict[str, Path] = {}
+    lists = [folder / REQUIREMENTS] if (folder / REQUIREMENTS).is_file() else []
+    for file in lists:
+        found[str(file.relative_to(folder))] = file
+        for line in _logical_lines(file):
+            included = _INCLUDE.match(line)
+            name = included[2].strip("'\" ") if included else re.sub(r"^\s*-e\s*|[\[;].*", "", line).strip()
+            path = Path(os.path.normpath((file.parent if included else folder) / name))
+            is_local = included or "/" in name or name.endswith((".whl", ".gz", ".zip"))
+            if not (is_local and folder in path.parents and os.path.exists(path)) or path in lists:  # noqa: PTH110
+                continue
+            if included and included[1] not in ("-f", "--find-links"):
+                lists.append(path)
+            else:
+                found |= {str(it.relative_to(folder)): it for it in files_under(path).values()}
+    return found
+
+
+def _pip(folder: Path, environment: Path, *arguments: str) -> None:
     quietly = ["--no-input", "--progress-bar=off", "--quiet", "--disable-pip-version-check"]
     command = [str(environment / "bin" / "python"), "-m", "pip", "install", *quietly, *arguments]
-    result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace")
+    result = subprocess.run(
+        command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace"
+    )
     print(result.stdout, end="", flush=True)
     if result.returncode:
         raise JobError(f"requirements.txt cannot be installed: {result.stdout.strip()[-800:]}")
@@ -69,6 +102,8 @@ def _without_pins(original: Path, folder: Path, kept: str, parents: tuple[Path, 
             lines += re.findall(r"^\s*[\w-]+\[.*?\]", line)
         elif re.match(r"\s*torchaudio(?![\w.-])", line, re.IGNORECASE):
             lines.append("torchaudio")
+        elif _THIS_PROJECT.fullmatch(line) and not is_project(original.parent) and not parents:
+            pass  # a model brings the project's modules that it needs
         elif included := _INCLUDE.match(line):
             path = original.parent / os.path.expandvars(shlex.split(included[2])[0])
             if included[1] not in ("-f", "--find-links"):
