@@ -24,8 +24,8 @@ def describe_cluster() -> ClusterFacts:
 def load_model(path: str | PathLike[str], **arguments: Any) -> "LightningModule":
     """Load a job's model, from its folder or `model.tar.gz`, on the CPU and in eval mode.
 
-    `arguments` replace recorded constructor arguments. A model trained from your own recipe
-    carries that recipe's code, and loading runs it, so load only models that you trust.
+    `arguments` replace recorded constructor arguments. Loading unpickles the model and runs its
+    code, so load only models that you trust.
     """
     # Imported here so that importing the package does not wait for Lightning.
     from lightning_byoc.inference.load import load

@@ -97,5 +97,6 @@ def upgrade_schedulers(checkpoint: StateDict, optimizers: OptimizerState) -> Non
 
 
 def upgrade_model_config(config: StateDict) -> StateDict:
-    """The first models do not describe their data."""
-    return {"data_class": None, "data_arguments": {}, "seed": 0, **config}
+    """The first models do not describe their data, and those before format 4 do not describe a batch."""
+    progress = {"epoch": 0, "global_step": 0, "reads_progress": False}
+    return {"data_class": None, "data_arguments": {}, "seed": 0, "batch": [], **progress, **config}

@@ -128,10 +128,10 @@ class SimulatedHost:
                         process.send_signal(number)
 
     def kill_worker(self) -> None:
-        """A worker leads a process group of its own."""
+        """A worker leads a process group of its own. So does the export's check, at a lower priority."""
         with suppress(psutil.NoSuchProcess, ProcessLookupError):
             family = psutil.Process(self.process.pid).children(recursive=True)
-            if workers := [it for it in family if os.getpgid(it.pid) == it.pid]:
+            if workers := [it for it in family if os.getpgid(it.pid) == it.pid and it.nice() == os.nice(0)]:
                 workers[-1].kill()
 
     def expect_fault(self, step: int) -> None:

@@ -11,29 +11,20 @@ from typing import Any
 from lightning import LightningDataModule, LightningModule, Trainer
 
 from lightning_byoc.checkpoints.fingerprint import Fingerprint
-from lightning_byoc.checkpoints.model_state import read_exported_state
-from lightning_byoc.checkpoints.upgrade import upgrade_model_config
 from lightning_byoc.compat.old_names import alias_old_names
-from lightning_byoc.frontends.validate import check_recipe, defines
-from lightning_byoc.inference.description import changed_by_json
-from lightning_byoc.inference.no_mesh import mesh_config
-from lightning_byoc.inference.old_scripts import ScriptCode
 from lightning_byoc.inference.recipe_module import find_classes, import_recipe, source_files
+from lightning_byoc.inference.scorer import defines
 from lightning_byoc.inference.signatures import Parameter, parameters_of
 from lightning_byoc.runtime.extension import extensions_of, strategy_extension
-from lightning_byoc.runtime.protocols import StateDict
 from lightning_byoc.runtime.seeds import seed_all
 from lightning_byoc.sagemaker.changes import RESULT_SETTINGS
 from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.sagemaker.job import Job
-from lightning_byoc.sagemaker.known_secrets import MASK
-from lightning_byoc.sagemaker.model_folder import read_model_config
-from lightning_byoc.sagemaker.scoring import MODEL_CHANNEL, SCORING_TASKS, scored_channel
+from lightning_byoc.sagemaker.scoring import SCORING_TASKS, scored_channel
 from lightning_byoc.sagemaker.secret_values import masked_hyperparameters
 from lightning_byoc.sagemaker.settings import SETTING_FIELDS, Settings
 from lightning_byoc.sagemaker.values import as_text, canonical, convert
 
-_PLAIN = int | float | str | None
 # Trainer arguments that the container sets, with what to use in their place.
 _OWNED = {
     "accelerator": "the instance type",
@@ -103,32 +94,13 @@ class ResolvedRecipe:
     def source_files(self) -> dict[str, Path]:
         return source_files(self.settings.recipe, self.module, self.source_dir)
 
-    def describe(self, model: LightningModule, model_state: StateDict) -> tuple[StateDict, StateDict]:
-        """An export's `config.json`, and the arguments that JSON would change."""
-        parameters = {it.name: it for it in parameters_of(self.model_class).values()}
-        # Defaults are recorded too, so that a later change to them cannot alter this model.
-        plain = {name: it.default for name, it in parameters.items() if isinstance(it.default, _PLAIN)}
-        # As with load_from_checkpoint, a saved hyperparameter that training changed goes to the constructor.
-        hyperparameters = model_state.get("hyper_parameters", {})
-        saved = {name: it for name, it in hyperparameters.items() if name in parameters}
-        arguments = plain | self.model_arguments | saved
-        # A later job has channels of its own.
-        data_arguments = {name: it for name, it in self.data_arguments.items() if not name.endswith("_dir")}
+    def names_in_export(self) -> dict[str, Any]:
         name = self.settings.recipe
-        config = {
-            "recipe": Path(self.module.__file__ or name).resolve().name if name.endswith(".py") else name,
-            "model_class": self.settings.model_class or self.model_class.__name__,
-            "arguments": arguments,
-            "data_class": self.settings.data_class or self.data_class.__name__,
-            "data_arguments": data_arguments,
-            "seed": self.settings.seed,
-            # A plugin may have chosen double precision, which loading must know.
-            "precision": "64-true" if model.trainer.precision == "64-true" else self.settings.precision,
-            **mesh_config(model),
-        }
-        return config, {
-            "arguments": changed_by_json(arguments, self.model_class),
-            "data_arguments": changed_by_json(data_arguments, self.data_class),
+        chosen = {"model_class": self.settings.model_class, "data_class": self.settings.data_class}
+        return {
+            "name": Path(self.module.__file__ or name).resolve().name if name.endswith(".py") else name,
+            "class_names": {part: it for part, it in chosen.items() if it},
+            "files": self.source_files(),
         }
 
     def fingerprint(self) -> Fingerprint:
@@ -154,24 +126,14 @@ class ResolvedRecipe:
 
 def resolve_recipe(job: Job) -> ResolvedRecipe:
     alias_old_names()
-    asked, folders, trained, exact = dict(job.hyperparameters), [job.source_dir], {}, {}
-    if Settings.read(asked).task in SCORING_TASKS:
-        # A trained model brings its recipe and its arguments, and the job's own hyperparameters win.
-        trained = upgrade_model_config(read_model_config(job.channels[MODEL_CHANNEL].folder))
-        exact = read_exported_state(job.channels[MODEL_CHANNEL].folder, trained)
-        code = job.channels[MODEL_CHANNEL].folder / "code"
-        folders.insert("recipe" in asked, code)
-        if asked.get("recipe", trained["recipe"]) == trained["recipe"]:
-            names = ("recipe", "model_class", "data_class")
-            asked = {canonical(name): trained[name] for name in names if trained[name]} | asked
-        # Another seed would give another random_split, whose test part the model has seen.
-        asked.setdefault("seed", str(trained["seed"]))
-        asked.setdefault("precision", "64-true" if trained["precision"].startswith("64") else "32-true")
-    is_scripts = "script" in trained and "recipe" not in job.hyperparameters
-    if is_scripts:
-        module, exact = _classes_of_script(job, trained, exact)
-    else:
-        module = import_recipe(Settings.read(asked).recipe, folders)
+    asked = dict(job.hyperparameters)
+    return recipe_from(job, import_recipe(Settings.read(asked).recipe, [job.source_dir]), asked)
+
+
+def recipe_from(
+    job: Job, module: ModuleType, asked: dict[str, str], is_trained: bool = False
+) -> ResolvedRecipe:
+    """A trained model has recorded its arguments, so it gets only those that this job sets."""
     defaults = {canonical(key): as_text(value) for key, value in getattr(module, "DEFAULTS", {}).items()}
     if early := defaults.keys() & {"recipe", "task", "data-group"}:
         raise JobError(f"DEFAULTS cannot set '{min(early)}', which is needed before the recipe is imported.")
@@ -187,41 +149,23 @@ def resolve_recipe(job: Job) -> ResolvedRecipe:
         # Lightning also takes a time here, which each rank would read off its own clock.
         convert(key, given[key], int | float)
 
-    def arguments(prefix: str, parameters: Mapping[str, Parameter], key: str) -> dict[str, Any]:
-        declared = _arguments(prefix, parameters, settings, job, trained.get(key, {}), exact.get(key, {}))
-        # A script may also have passed arguments that the class takes as **kwargs.
-        return (exact[key] if is_scripts else {}) | declared
-
     recipe = ResolvedRecipe(
         settings,
         module,
         job.source_dir,
         model_class,
         data_class,
-        arguments("model", model, "arguments"),
-        arguments("data", data, "data_arguments"),
+        _arguments("model", model, settings, job, is_trained),
+        _arguments("data", data, settings, job, is_trained),
         {
             parameter.name: convert(key, given[key], parameter.type)
             for name, parameter in trainer.items()
             if (key := f"trainer.{name}") in given
         },
     )
-    check_recipe(settings, model_class, data_class)
     for extension in extensions_of(job):
         extension.check_model(settings, model_class, recipe.batch_size)
     return recipe
-
-
-def _classes_of_script(
-    job: Job, trained: Mapping[str, Any], exact: Mapping[str, Any]
-) -> tuple[ModuleType, dict[str, Any]]:
-    """A stand-in for a recipe that holds the classes of a script's model, and their arguments."""
-    code, module = ScriptCode(job.source_dir, trained["script"]), ModuleType(trained["recipe"])
-    module.__file__ = str(job.source_dir / trained["recipe"])
-    for key in ("model_class", "data_class"):
-        setattr(module, trained[key], code.find(trained["script"][key]))
-    given = {key.rpartition(".")[2].replace("-", "_") for key in job.hyperparameters}
-    return module, {key: code.build_arguments(exact[key], given) for key in ("arguments", "data_arguments")}
 
 
 def container_values(job: Job, settings: Settings) -> dict[str, Any]:
@@ -254,10 +198,8 @@ def _arguments(
     parameters: Mapping[str, Parameter],
     settings: Settings,
     job: Job,
-    recorded: Mapping[str, Any],
-    exact: Mapping[str, Any],
+    is_trained: bool,
 ) -> dict[str, Any]:
-    """A trained model has `recorded` its arguments as JSON, and those that JSON would change as `exact`."""
     given = settings.given
     folders = _folders(job, settings, parameters if prefix == "data" else {})
     containers, arguments = container_values(job, settings), {}
@@ -266,12 +208,8 @@ def _arguments(
             arguments[parameter.name] = convert(key, given[key], parameter.type)
         elif name.lower() in folders:
             arguments[parameter.name] = convert(name, str(folders[name.lower()]), parameter.type)
-        elif recorded.get(parameter.name) == MASK and not parameter.required:
-            pass  # the export holds no secrets, so the class gets its default
-        elif parameter.name in exact:
-            arguments[parameter.name] = exact[parameter.name]
-        elif parameter.name in recorded:
-            arguments[parameter.name] = parameter.restored(recorded[parameter.name])
+        elif is_trained:
+            continue
         # A class must see the epochs and seed really in use. Its own `task="binary"` must not become "fit".
         elif name in ("epochs", "seed") or (name in containers and parameter.required):
             arguments[parameter.name] = containers[name]

@@ -1,27 +1,8 @@
-"""Refuse a task that the recipe's classes cannot do, before any data is read."""
+"""Tell a user who gave a script as a recipe what is not used of it."""
 
 import ast
 from pathlib import Path
 from types import ModuleType
-
-from lightning import LightningDataModule, LightningModule
-
-from lightning_byoc.sagemaker.failure import JobError
-from lightning_byoc.sagemaker.scoring import SCORING_TASKS
-from lightning_byoc.sagemaker.settings import Settings
-
-
-def defines(owner: type, method: str) -> bool:
-    base = LightningModule if issubclass(owner, LightningModule) else LightningDataModule
-    return getattr(owner, method, None) is not getattr(base, method, None)
-
-
-def check_recipe(settings: Settings, model: type, data: type) -> None:
-    loader = f"{settings.task}_dataloader"
-    if settings.task in SCORING_TASKS and not (defines(data, loader) or defines(model, loader)):
-        raise JobError(f"task={settings.task} needs a {loader} method on {data.__name__}.")
-    if settings.task == "test" and not defines(model, "test_step"):
-        raise JobError(f"task=test needs a test_step method on {model.__name__}.")
 
 
 def unused_trainer_warning(module: ModuleType, recipe: str) -> str:

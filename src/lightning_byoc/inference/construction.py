@@ -1,4 +1,4 @@
-"""How a script built its model, written down as plain data so that it can be built again without a pickle.
+"""How a model was built, written down as plain data, so that it can be built with other arguments.
 
 A description is the value itself if that is plain, and otherwise a dict under one of the marks below.
 """
@@ -11,13 +11,14 @@ from argparse import Namespace
 from collections.abc import Callable, Iterator, Mapping
 from enum import Enum
 from functools import partial, reduce, wraps
+from operator import attrgetter
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
-from lightning import LightningDataModule
+from lightning import LightningDataModule, LightningModule
 from torch import nn
 
 from lightning_byoc.checkpoints.serialization import is_saveable
@@ -34,11 +35,15 @@ _SHARED_ITEMS = 100
 class ConstructorLog:
     """Notes the arguments of each module that is built from now on, whether or not it saves them."""
 
-    def __init__(self, portable: Callable[[str], str]) -> None:
-        """`portable` rewrites a path that only this host has."""
-        self._portable = portable
+    def __init__(self) -> None:
         self._calls: dict[int, dict[str, Any]] = {}
         self._tables: dict[int, tuple[Any, Any]] = {}
+        # The arguments themselves, for a LightningModule or a data module.
+        self._given: dict[int, dict[str, Any]] = {}
+
+    def start(self, portable: Callable[[str], str]) -> None:
+        """`portable` rewrites a path that only this host has."""
+        self._portable = portable
         for base in (nn.Module, LightningDataModule):
             type.__setattr__(base, "__init__", self._noting(base.__init__))
 
@@ -48,6 +53,9 @@ class ConstructorLog:
             return dict(call["keywords"]) if not call["positional"] else {"*args": {_UNKNOWN: "tuple"}}
         # It is a copy, or it never called its parent's constructor.
         return {name: self.describe(value) for name, value in getattr(instance, "_hparams", {}).items()}
+
+    def given_to(self, instance: Any) -> dict[str, Any]:
+        return dict(self._given.get(id(instance), getattr(instance, "_hparams", {})))
 
     def describe(self, value: Any) -> Any:
         """Every layer of a model may be given the same long table, which is then described only once."""
@@ -94,10 +102,18 @@ class ConstructorLog:
         @wraps(constructor)
         def noting(instance: Any, *arguments: Any, **keywords: Any) -> None:
             constructor(instance, *arguments, **keywords)
-            self._calls[id(instance)] = self._describe_call(type(instance), *_outermost_arguments(instance))
+            positional, named = _outermost_arguments(instance)
+            self._calls[id(instance)] = self._describe_call(type(instance), positional, named)
             weakref.finalize(instance, self._calls.pop, id(instance), None)
+            if isinstance(instance, LightningModule | LightningDataModule):
+                self._given[id(instance)] = named
+                weakref.finalize(instance, self._given.pop, id(instance), None)
 
         return noting
+
+
+# A worker has one, because it changes the constructors of all modules.
+CONSTRUCTORS = ConstructorLog()
 
 
 def _outermost_arguments(instance: Any) -> tuple[list[Any], dict[str, Any]]:
@@ -155,8 +171,16 @@ def _marked(description: Any, mark: str) -> Iterator[str]:
             yield from _marked(part, mark)
 
 
-def references_in(description: Any) -> set[str]:
-    return set(_marked(description, _NAME))
+def with_objects_for_names(description: Any) -> Any:
+    """With each class or function in the place of its reference."""
+    if type(description) in (list, tuple):
+        return type(description)(map(with_objects_for_names, description))
+    if type(description) is not dict:
+        return description
+    if _NAME in description:
+        module, _, name = description[_NAME].partition(":")
+        return attrgetter(name)(sys.modules[module])
+    return {key: with_objects_for_names(item) for key, item in description.items()}
 
 
 def unknown_arguments(arguments: Mapping[str, Any]) -> dict[str, str]:

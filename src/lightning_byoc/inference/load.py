@@ -1,146 +1,162 @@
 """Open a model that a job exported."""
 
-import atexit
-import shutil
-import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from lightning import Callback, LightningDataModule, LightningModule, Trainer
+from lightning import LightningModule
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from lightning_byoc.checkpoints.model_state import (
-    read_exported_state,
-    restore_data_state,
-    restore_model_state,
-)
+from lightning_byoc.checkpoints.model_state import read_exported_state, restore_model_state
 from lightning_byoc.checkpoints.reparametrization import fit_to
-from lightning_byoc.checkpoints.stored_objects import with_objects
+from lightning_byoc.checkpoints.upgrade import upgrade_model_config
 from lightning_byoc.inference.no_mesh import configure_without_mesh
-from lightning_byoc.inference.old_scripts import ScriptCode
-from lightning_byoc.inference.recipe_module import import_recipe
+from lightning_byoc.inference.old_models import OldContent
+from lightning_byoc.inference.overrides import Takeover
+from lightning_byoc.inference.scoring_trainer import ScoringTrainer
 from lightning_byoc.inference.signatures import parameters_of
+from lightning_byoc.inference.stored_content import Content, Place, StoredContent
 from lightning_byoc.runtime.protocols import StateDict
+from lightning_byoc.runtime.seeds import seeded
 from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.sagemaker.known_secrets import MASK
-from lightning_byoc.sagemaker.model_folder import WEIGHTS, open_model, read_model_config
+from lightning_byoc.sagemaker.model_folder import WEIGHTS, open_model, read_model_config, scratch_folder
 from lightning_byoc.sagemaker.values import canonical, convert
-from lightning_byoc.snapshot.reader import Surroundings
+from lightning_byoc.snapshot.parts import ABSENT
 
 
-def load(
-    path: str | PathLike[str], overrides: Mapping[str, Any], flags: Mapping[str, str] | None = None
-) -> LightningModule:
-    """`overrides` replace recorded constructor arguments, and so do `flags`, which are still text."""
-    # The model may read its files lazily, so they stay until the process ends.
-    scratch = Path(tempfile.mkdtemp(prefix="byoc-model-"))
-    atexit.register(shutil.rmtree, scratch, ignore_errors=True)
-    folder = open_model(Path(path).absolute(), scratch)
-    config = read_model_config(folder)
-    if "script" in config:
-        return build_scripts_model(folder, overrides, flags or {})
-    model_class = getattr(import_recipe(config["recipe"], [folder / "code"]), config["model_class"])
-    return build_model(model_class, folder, overrides, flags or {})
+def load(path: str | PathLike[str], overrides: Mapping[str, Any]) -> LightningModule:
+    return ExportedModel(open_model(Path(path).absolute(), scratch_folder())).load(overrides)
 
 
-def build_scripts_model(
-    folder: Path, overrides: Mapping[str, Any] = {}, flags: Mapping[str, str] = {}
-) -> LightningModule:
-    config = read_model_config(folder)
-    exported, code = read_exported_state(folder, config), ScriptCode(folder / "code", config["script"])
-    model_class = code.find(config["script"]["model_class"])
-    given = _from_flags(model_class, flags) | dict(overrides)
-    with code.as_in_training():
-        arguments = _unmasked(model_class, code.build_arguments(exported["arguments"], given))
-        exported["checkpoint"] = with_objects(exported["checkpoint"], Surroundings(module=code.module))
-        return _restore(model_class(**arguments | given), folder, config, exported)
+class ExportedModel:
+    def __init__(self, folder: Path, place: Place | None = None, has_weights: bool = True) -> None:
+        self.folder, self._has_weights = folder, has_weights
+        self.config = upgrade_model_config(read_model_config(folder))
+        self._state = read_exported_state(folder, self.config)
+        self._place = place or Place()
 
+    @cached_property
+    def content(self) -> Content:
+        if self.config["format_version"] < 4:
+            return OldContent(self.folder, self.config, self._state, self._place)
+        weights = self.weights() if self._has_weights else None
+        return StoredContent(self.folder, self.config, self._state, weights, self._place)
 
-def build_model(
-    model_class: type[LightningModule],
-    folder: Path,
-    overrides: Mapping[str, Any] = {},
-    flags: Mapping[str, str] = {},
-) -> LightningModule:
-    config = read_model_config(folder)
-    exported = read_exported_state(folder, config)
-    parameters = parameters_of(model_class)
-    recorded = config["arguments"] | ({"model_dir": str(folder)} if "model-dir" in parameters else {})
-    arguments = {
-        name: parameters[canonical(name)].restored(value) if canonical(name) in parameters else value
-        for name, value in recorded.items()
-        if name not in exported["arguments"]
-    } | exported["arguments"]
-    arguments = _unmasked(model_class, arguments) | _from_flags(model_class, flags) | dict(overrides)
-    return _restore(model_class(**arguments), folder, config, exported)
-
-
-def _unmasked(model_class: type, arguments: StateDict) -> StateDict:
-    """The export holds no secrets, so such an argument gets its default if it has one."""
-    optional = {it.name for it in parameters_of(model_class).values() if not it.required}
-    secrets = {name for name, it in arguments.items() if isinstance(it, str) and it == MASK}
-    return {name: it for name, it in arguments.items() if name not in secrets & optional}
-
-
-def _from_flags(model_class: type, flags: Mapping[str, str]) -> dict[str, Any]:
-    parameters = parameters_of(model_class)
-    if unknown := flags.keys() - parameters.keys():
-        raise JobError(f"unknown hyperparameter '{min(unknown)}'. The model's are: {', '.join(parameters)}.")
-    return {parameters[name].name: convert(name, text, parameters[name].type) for name, text in flags.items()}
-
-
-def _restore(model: LightningModule, folder: Path, config: StateDict, exported: StateDict) -> LightningModule:
-    if config.get("device_mesh"):
-        configure_without_mesh(model)
-    model.configure_model()
-    state = _weights(folder, config, exported)
-    restore_model_state(model, exported["checkpoint"], state)
-    if state.keys() - model.state_dict().keys():
+    def weights(self) -> StateDict:
         try:
-            model.setup("predict")
-        except Exception as error:
-            raise JobError(
-                f"{type(model).__name__} builds layers in `setup`, which fails outside a job ({error}). "
-                "Build them in `__init__` or `configure_model`."
-            ) from error
-    if config["precision"].startswith("64"):
-        model.double()
-    fit_to(model, state)
-    model.load_state_dict(state)
-    return model.eval()
+            stored = load_file(self.folder / WEIGHTS)
+        except (OSError, SafetensorError) as error:
+            raise JobError(f"{self.folder / WEIGHTS} cannot be read: {error}") from error
+        return {**stored, **self.config["extra_state"], **self._state["state_dict"]}
+
+    def from_flags(self, flags: Mapping[str, str]) -> dict[str, Any]:
+        """The arguments that these texts stand for."""
+        known = parameters_of(self.content.model_class()) if flags else {}
+        if unknown := flags.keys() - known.keys():
+            raise JobError(f"unknown hyperparameter '{min(unknown)}'. The model's are: {', '.join(known)}.")
+        return {known[name].name: convert(name, text, known[name].type) for name, text in flags.items()}
+
+    def load(self, overrides: Mapping[str, Any] = {}, sets_up: bool = True) -> LightningModule:
+        """`overrides` replace recorded arguments. A Trainer runs `setup` itself, and then `restore`."""
+        model = self.content.trained_model()
+        if model is None:
+            model = self.build(self.content.model_class(), overrides, configures=sets_up)
+            if sets_up:
+                self.restore(model, is_new=True)
+        else:
+            if self._has_weights and sets_up and self.config["restores"]:
+                self.restore(model)
+            elif self._has_weights:
+                self._load_weights(model, is_new=False)
+            if overrides or (self.config["code"]["is_built"] and self.config["lost"]):
+                self._take_over(model, overrides)
+        if self.config["reads_progress"]:
+            ScoringTrainer(self.config).attach(model)
+        return with_usual_precision(model, self.config["precision"]).eval()
+
+    def restore(self, model: LightningModule, is_new: bool = False) -> None:
+        """As Lightning loads a checkpoint. A model that `is_new` must find all of its weights."""
+        restore_model_state(model, self.content.checkpoint(), self.weights())
+        self._load_weights(model, is_new)
+
+    def _load_weights(self, model: LightningModule, is_new: bool) -> None:
+        weights = self.weights()
+        if is_new and weights.keys() - model.state_dict().keys():
+            try:
+                model.setup("predict")
+            except Exception as error:
+                raise JobError(
+                    f"{type(model).__name__} builds layers in `setup`, which fails outside a job ({error}). "
+                    "Build them in `__init__` or `configure_model`."
+                ) from error
+        if is_new:
+            with_usual_precision(model, self.config["precision"])
+        load_weights(model, weights, is_new)
+
+    def build(self, cls: Any, overrides: Mapping[str, Any], configures: bool = True) -> LightningModule:
+        """An untrained model, from the recorded arguments."""
+        parameters = parameters_of(cls)
+        arguments = self.content.arguments(overrides)
+        # The export holds no secrets, so such an argument gets its default if it has one.
+        optional = {it.name for it in parameters.values() if not it.required}
+        arguments = {name: it for name, it in arguments.items() if not (name in optional and _is_mask(it))}
+        if "script" not in self.config:  # the class may be one of a newer recipe
+            arguments = {name: it for name, it in arguments.items() if canonical(name) in parameters}
+        if "script" not in self.config and "model-dir" in parameters:
+            arguments["model_dir"] = parameters["model-dir"].restored(str(self.folder))
+        with self.content.building(), seeded(self.config["seed"]):
+            model: LightningModule = cls(**arguments | dict(overrides))
+            if configures and self.config.get("device_mesh"):
+                configure_without_mesh(model)
+            if configures:
+                model.configure_model()
+        return model
+
+    def _take_over(self, model: LightningModule, overrides: Mapping[str, Any]) -> None:
+        with _naming_the_constructor(model, overrides):
+            new = self.build(type(model), overrides)
+        old: Any = ABSENT if overrides else new
+        with suppress(Exception):
+            old = self.build(type(model), {}) if overrides else new
+        before = model.state_dict()
+        Takeover(overrides.keys(), self.config["lost"]).apply(model, old, new)
+        if added := model.state_dict().keys() - before.keys():
+            raise JobError(f"with these arguments, the model has '{min(added)}', which was never trained.")
+        load_weights(model, before, is_new=True)
 
 
-class TrainedWeights(Callback):
-    """Restores an exported model in a Trainer, once the model's own `setup` has added its layers."""
-
-    def __init__(self, folder: Path, data: LightningDataModule) -> None:
-        self._folder, self._data, self._config = folder, data, read_model_config(folder)
-        self._exported = read_exported_state(folder, self._config)
-        if "script" in self._config:
-            here = Surroundings(module=ScriptCode(folder / "code", self._config["script"]).module)
-            self._exported["checkpoint"] = with_objects(self._exported["checkpoint"], here)
-        # The data module gets its state before its `setup`, which may need it, and again afterwards.
-        restore_data_state(data, self._exported["checkpoint"])
-
-    def setup(self, trainer: Trainer, model: LightningModule, stage: str) -> None:
-        restore_data_state(self._data, self._exported["checkpoint"])
-        if self._config.get("device_mesh") and model.device_mesh is None:
-            configure_without_mesh(model)
-
-    def on_test_start(self, trainer: Trainer, model: LightningModule) -> None:
-        weights = _weights(self._folder, self._config, self._exported)
-        restore_model_state(model, self._exported["checkpoint"], weights)
-        fit_to(model, weights)
-        trainer.strategy.load_model_state_dict({"state_dict": weights})
-
-    on_predict_start: Any = on_test_start
+def load_weights(model: LightningModule, weights: StateDict, is_new: bool = False) -> None:
+    """A trained model also holds what its checkpoints leave out, such as a frozen backbone."""
+    fit_to(model, weights)
+    result = model.load_state_dict(weights, strict=is_new)
+    if unexpected := getattr(result, "unexpected_keys", None):
+        raise JobError(f"the model has no place for the exported weight '{unexpected[0]}'.")
 
 
-def _weights(folder: Path, config: StateDict, exported: StateDict) -> StateDict:
+def with_usual_precision(model: LightningModule, precision: str) -> LightningModule:
+    if precision.startswith("64"):
+        return model.double()
+    return model.float() if precision in ("16-true", "bf16-true") else model
+
+
+def _is_mask(value: Any) -> bool:
+    return isinstance(value, str) and value == MASK
+
+
+@contextmanager
+def _naming_the_constructor(model: LightningModule, overrides: Mapping[str, Any]) -> Iterator[None]:
     try:
-        return {**load_file(folder / WEIGHTS), **config["extra_state"], **exported["state_dict"]}
-    except (OSError, SafetensorError) as error:
-        raise JobError(f"{folder / WEIGHTS} cannot be read: {error}") from error
+        yield
+    except JobError:
+        raise
+    except Exception as error:
+        purpose = f"To replace '{min(overrides)}'" if overrides else "For what no pickle can hold"
+        raise JobError(
+            f"{purpose}, the constructor of {type(model).__name__} has to run, and it fails: "
+            f"{type(error).__name__}: {error}"
+        ) from error

@@ -1,4 +1,4 @@
-"""The classes of a model that a script trained, taken from its code without running its training."""
+"""The classes of a script's model of format 2 or 3, taken from its code without running its training."""
 
 import ast
 import dis

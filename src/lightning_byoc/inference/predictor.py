@@ -1,18 +1,25 @@
-"""From a request's body to one answer for each of its records."""
+"""From a request's body, or a file's, to one answer for each of its records."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from lightning import LightningModule
-from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
-from torch import Tensor
 
-from lightning_byoc.inference.unbatch import answers, batch_size
-from lightning_byoc.runtime import device
-from lightning_byoc.sagemaker.bodies import CSV, JSON, JSON_LINES, NPY, numeric_instances, read_array
+from lightning_byoc.inference.find_inputs import find_inputs
+from lightning_byoc.inference.inputs import TEXT, Inputs, Part, batch_of
+from lightning_byoc.inference.scorer import Scorer, defines
+from lightning_byoc.inference.unbatch import batch_size
+from lightning_byoc.sagemaker.bodies import CSV, JSON, JSON_LINES, NPY, instances, numeric_table, read_array
+from lightning_byoc.sagemaker.failure import JobError
+from lightning_byoc.sagemaker.log_lines import say
+
+# The values of each key of the instances. Instances that are no objects are under UNNAMED.
+Columns = dict[str, Any]
+UNNAMED = ""
 
 
 class RequestError(Exception):
@@ -21,73 +28,126 @@ class RequestError(Exception):
 
 
 class Predictor:
-    def __init__(self, model: LightningModule) -> None:
-        self._model = model.to(device.serving_device())
+    def __init__(self, model: LightningModule, data: Any, config: Mapping[str, Any]) -> None:
+        self._model, self._scorer = model, Scorer(model, data, config)
+        if error := self._scorer.start():
+            say(f"Warning: the model's hooks for the start of a prediction fail here: {error!r}")
         self._decode = getattr(model, "decode_request", lambda *_: None)
-        takes_index = is_param_in_hook_signature(model.predict_step, "batch_idx", min_args=2)
-        self._step_arguments = (0,) if takes_index else ()
-        # Whole numbers are token ids to a model with an embedding, and measurements to any other.
-        embeddings = (torch.nn.Embedding, torch.nn.EmbeddingBag)
-        self._takes_ids = any(isinstance(part, embeddings) for part in model.modules())
+        self._has_step = defines(model, "predict_step")
+        self._is_old = config["format_version"] < 4
+        self._inputs = Inputs.read(config["inputs"]) if config.get("inputs") else None
+        if "inputs" not in config and config["batch"]:  # its job was stopped, or had no room to try the model
+            parts = Inputs.read({"parts": config["batch"], "calls_forward": False}).parts
+            found = find_inputs(self._scorer, {"train": batch_of({it: it.filled(1) for it in parts})})
+            self._inputs = found[0] if found else None
+        self._found: dict[tuple[Part, ...], Inputs] = {}
 
-    @torch.inference_mode()
     def answer(self, body: bytes, content_type: str) -> list[Any]:
-        step: Callable[[Any], Any]
         with _blaming_the_request(f"the {content_type} body cannot be read"):
             if (batch := self._decode(body, content_type)) is not None:
-                count, batch, step = batch_size(batch), self._transfer(batch), self._predict_step
-            elif content_type == NPY:
-                count, batch, step = len(array := read_array(body)), self._tensor(array), self._forward
-            elif records := numeric_instances(body, content_type):
-                count, batch, step = len(records), self._stacked(records, content_type), self._forward
+                count, inputs = batch_size(batch), None
             else:
-                known = f"{JSON}, {JSON_LINES}, {CSV} or {NPY}"
-                raise RequestError(
-                    415, f"this model does not take the content type '{content_type}'. Send {known}."
-                )
-        step = _blaming_the_request("the model cannot take this input")(step)
-        return answers(step(batch), count, batch, step)
+                columns = self._columns(body, content_type)
+                count, (inputs, given) = len(next(iter(columns.values()))), self._placed(columns)
+        with _blaming_the_request("the model cannot take this input"):
+            return (
+                inputs.answers(self._scorer, given, count) if inputs else self._scorer.answers(batch, count)
+            )
 
-    def _transfer(self, batch: Any) -> Any:
-        model = self._model
-        batch = model.transfer_batch_to_device(model.on_before_batch_transfer(batch, 0), model.device, 0)
-        return model.on_after_batch_transfer(batch, 0)
+    def _columns(self, body: bytes, content_type: str) -> Columns:
+        if content_type == NPY:
+            return {UNNAMED: read_array(body)}
+        takes_text = self._inputs and _needed(self._inputs)[0].dtype == TEXT
+        if content_type == CSV and not takes_text:
+            rows = numeric_table(body)[1]
+            return {UNNAMED: [[int(it) if _is_whole(it) else float(it) for it in row] for row in rows]}
+        if not (records := instances(body, content_type)):
+            known = f"{JSON}, {JSON_LINES}, {CSV} or {NPY}"
+            raise RequestError(
+                415, f"this model does not take the content type '{content_type}'. Send {known}."
+            )
+        if not isinstance(records[0], dict):
+            return {UNNAMED: [",".join(it) for it in records] if content_type == CSV else records}
+        if not records[0] or any(record.keys() != records[0].keys() for record in records):
+            raise ValueError("every instance must have the same keys.")
+        return {name: [record[name] for record in records] for name in records[0]}
 
-    def _predict_step(self, batch: Any) -> Any:
-        return self._model.predict_step(batch, *self._step_arguments)
+    def _placed(self, columns: Columns) -> tuple[Inputs, dict[Part, Any]]:
+        if not self._inputs:
+            return self._without_a_record(columns)
+        inputs, needed = self._inputs, [it.name for it in _needed(self._inputs)]
+        columns = {name or needed[0]: values for name, values in columns.items()}
+        parts = {it.name: it for it in inputs.parts}
+        others = {name: self._as_it_comes(name, it) for name, it in columns.items() if name not in parts}
+        is_by_name = all(it.keys and isinstance(it.keys[0], str) for it in inputs.parts)
+        if others and not (is_by_name or self._has_step or self._scorer.has_hooks):
+            parts = {name: replace(parts[name], keys=(name,)) for name in needed}
+            inputs, is_by_name = Inputs(tuple(parts.values()), calls_forward=True), True
+        if not columns.keys() >= {*needed} or (others and not is_by_name):
+            raise ValueError(f"each instance must be an object with the keys {needed}.")
+        parts |= others
+        given = {parts[name]: _converted(values, parts[name]) for name, values in columns.items()}
+        return replace(inputs, parts=tuple(parts.values())), given
 
-    def _forward(self, batch: Tensor | dict[str, Tensor]) -> Any:
-        return self._model(**batch) if isinstance(batch, dict) else self._model(batch)
+    def _without_a_record(self, columns: Columns) -> tuple[Inputs, dict[Part, Any]]:
+        """The export does not say what the model takes, so the first request of each kind is tried on it."""
+        parts = tuple(self._as_it_comes(name, values) for name, values in columns.items())
+        given = {part: _converted(columns[part.name], part) for part in parts}
+        if UNNAMED in columns and (self._has_step or self._scorer.has_hooks):
+            kind, tensor = (replace(parts[0], shape=()),), given[parts[0]]
+            if kind not in self._found and (
+                found := find_inputs(self._scorer, {"train": [tensor, torch.zeros(len(tensor)).long()]})
+            ):
+                self._found[kind] = found[0]
+            if (inputs := self._found.get(kind)) and len(_needed(inputs)) == 1:
+                return inputs, {_needed(inputs)[0]: tensor}
+        if self._has_step and not self._is_old:
+            return Inputs(parts), given
+        given = {replace(part, keys=(part.name,)): value for part, value in given.items()}
+        return Inputs(tuple(given), calls_forward=True), given
 
-    def _stacked(self, records: list[Any], content_type: str) -> Tensor | dict[str, Tensor]:
-        """An instance is a tensor as nested lists, or an object with one for each argument of `forward`."""
-        if content_type == CSV:
-            records = [
-                [int(cell) if cell.strip().removeprefix("-").isdecimal() else float(cell) for cell in row]
-                for row in records
-            ]
-        if isinstance(records[0], dict):
-            if any(record.keys() != records[0].keys() for record in records):
-                raise ValueError("every instance must have the same keys.")
-            return {name: self._tensor([record[name] for record in records]) for name in records[0]}
-        return self._tensor(records)
+    def _as_it_comes(self, name: str, values: Any) -> Part:
+        """For a value of no recorded type. Whole numbers are token ids to a model with an embedding."""
+        array, embeddings = np.array(values), (torch.nn.Embedding, torch.nn.EmbeddingBag)
+        takes_ids = array.dtype.kind in "iu" and any(
+            isinstance(it, embeddings) for it in self._model.modules()
+        )
+        dtype = torch.bool if array.dtype.kind == "b" else torch.int64 if takes_ids else self._model.dtype
+        return Part(name, (name,) if name else (), str(dtype).removeprefix("torch."), array.shape[1:])
 
-    def _tensor(self, values: Any) -> Tensor:
-        array = np.array(values)
-        if array.dtype.kind not in "biuf" or not np.isfinite(array).all():
-            raise ValueError("every instance must be finite numbers, in lists of one shape.")
-        keeps_type = array.dtype.kind == "b" or (array.dtype.kind in "iu" and self._takes_ids)
-        # An npy file may have any width and byte order.
-        usual = {"b": np.bool_, "f": np.float64}.get(array.dtype.kind, np.int64)
-        tensor = torch.from_numpy(array.astype(usual, order="C", copy=False)).to(self._model.device)
-        return tensor if keeps_type else tensor.to(self._model.dtype)
+
+def _needed(inputs: Inputs) -> list[Part]:
+    return [it for it in inputs.parts if it.use == "needed"]
+
+
+def _is_whole(cell: str) -> bool:
+    return cell.strip().removeprefix("-").isdecimal()
+
+
+def _converted(values: Any, part: Part) -> Any:
+    if part.dtype == TEXT:
+        if not all(isinstance(it, str) for it in values):
+            raise ValueError(f"'{part.name}' must be text.")
+        return [str(it) for it in values]
+    array = np.array(values)
+    if array.dtype.kind not in "biuf" or not np.isfinite(array).all():
+        raise ValueError("every instance must be finite numbers, in lists of one shape.")
+    # An npy file may have any width and byte order.
+    usual = {"b": np.bool_, "f": np.float64}.get(array.dtype.kind, np.int64)
+    exact = torch.from_numpy(array.astype(usual, order="C", copy=False))
+    tensor = exact.to(getattr(torch, part.dtype))
+    if not (tensor.is_floating_point() or tensor.is_complex() or torch.equal(tensor.to(exact.dtype), exact)):
+        raise ValueError(f"'{part.name}' was {part.dtype} in training, which cannot hold these values.")
+    # A row of a table is flat, whatever the record's shape.
+    is_flat = tensor.ndim == 2 and tensor.shape[1] == np.prod(part.shape)
+    return tensor.reshape(len(tensor), *part.shape) if is_flat else tensor
 
 
 @contextmanager
 def _blaming_the_request(what: str) -> Iterator[None]:
     try:
         yield
-    except (RequestError, torch.OutOfMemoryError):
+    except (RequestError, JobError, torch.OutOfMemoryError):
         raise
     except Exception as error:
         cause = str(error) if isinstance(error, ValueError) else f"{type(error).__name__}: {error}"

@@ -15,6 +15,7 @@ from lightning_byoc.sagemaker.archives import unless_deleted
 from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.sagemaker.log_lines import say
 from lightning_byoc.sagemaker.masked_files import mask_file
+from lightning_byoc.sagemaker.model_files import contents_line
 from lightning_byoc.sagemaker.model_folder import BESIDE_OWN, CONFIG, holds_foreign_model
 from lightning_byoc.sagemaker.sync import is_synced, is_uploaded, synced_files
 
@@ -53,6 +54,7 @@ class Delivery:
         try:
             self._move_model()
             self._collect(self._workspace.changed())
+            self._list_model()
             self._finish_checkpoints()
         except Exception as error:
             self._problems.append(str(error))
@@ -73,6 +75,11 @@ class Delivery:
             say(f"The script wrote a model of its own, so the export is in {staged}.")
         else:
             self._move_up(staged)
+
+    def _list_model(self) -> None:
+        folder = self._workspace.model
+        if self._is_first and any(self._is_taken(it / CONFIG) for it in (folder, folder / BESIDE_OWN)):
+            say(contents_line(folder))
 
     def _move_up(self, staged: Path) -> None:
         for path, stamp in reversed(list_tree(staged).items()):

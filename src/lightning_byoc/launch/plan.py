@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import shutil
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, field, replace
@@ -122,7 +121,7 @@ def _enter_code(job: Job, settings: Settings, scratch: Path, cleanup: ExitStack)
         if job.command:
             print(f"task={settings.task} uses the code in the model, so the command is not run.", flush=True)
         if is_scripts := "script" in read_model_config(model.folder) and "recipe" not in job.hyperparameters:
-            shutil.rmtree(working_folder.private_folder(scratch), ignore_errors=True)
+            # The folder that came with the command, if any, lies beneath the model's own files.
             job = replace(job, source_dir=model.folder / "code", has_source=True)
             job = working_folder.with_working_folder(job, scratch)
     enter_source(job, scratch, may_replace_lightning=False)
@@ -202,13 +201,16 @@ def _inspect(job: Job, is_script: bool) -> tuple[Settings, list[str]]:
 
 def _checked_settings(job: Job) -> Settings:
     from lightning_byoc.frontends.recipe import resolve_recipe
+    from lightning_byoc.frontends.scoring.trained import resolve_trained
     from lightning_byoc.frontends.script.hyperparameters import script_settings
     from lightning_byoc.frontends.validate import unused_trainer_warning
 
-    if job.command and Settings.read(job.hyperparameters).task == "fit":
+    if Settings.read(job.hyperparameters).task in SCORING_TASKS:
+        return resolve_trained(job).recipe.settings
+    if job.command:
         return script_settings(job)
     recipe = resolve_recipe(job)
-    if recipe.settings.task == "fit" and job.cluster.current_host == job.cluster.training_hosts[0]:
+    if job.cluster.current_host == job.cluster.training_hosts[0]:
         print(unused_trainer_warning(recipe.module, recipe.settings.recipe), end="", flush=True)
     return recipe.settings
 

@@ -11,6 +11,7 @@ from lightning_byoc.launch import working_folder
 from lightning_byoc.launch.coordinator import JobOutcome, JobState, blame_order
 from lightning_byoc.launch.delivery import Delivery
 from lightning_byoc.launch.environment import own_cores
+from lightning_byoc.launch.export_check import ExportCheck
 from lightning_byoc.launch.plan import Plan
 from lightning_byoc.launch.worker_process import Returned, WorkerProcess
 from lightning_byoc.report.recorder import Recorder
@@ -23,6 +24,8 @@ from lightning_byoc.worker import Outcome, Work, Worker
 
 # Workers that have not trained yet have nothing to save, so a long download is cut short.
 _STOP_SETUP_SECONDS = 15
+# After a stop, the check of the export gets this long. The rest of the time is for delivering the files.
+_STOP_CHECK_SECONDS = 60
 
 
 class Workers:
@@ -33,7 +36,8 @@ class Workers:
         self.restarts = 0
         self._plan, self._local_address = plan, local_address
         self._delivery: Delivery | None = None
-        self._is_restarting = False
+        self._check = ExportCheck(plan.workspace, plan.settings.import_timeout) if plan.workspace else None
+        self._is_restarting = self._has_left_check = False
         self._failed_at: int | None = None
         self._lessons: dict[str, str] = {}
         # Those that the present workers have not written.
@@ -61,6 +65,8 @@ class Workers:
         results = [process.result() for process in self._processes]
         if all(isinstance(result, Returned) for result in results):
             return self._finish(stopped=Returned(Outcome.STOPPED) in results), None
+        if self._check and not state.stopping:
+            self._check.poll_early()
         if state.stopping and not self._plan.needs_graceful_stop:
             return "stopped", None
         if self.heartbeat.stopping_seconds > _STOP_SETUP_SECONDS and not self.heartbeat.training_began:
@@ -113,6 +119,8 @@ class Workers:
             allowed = self._plan.settings.worker_restarts
             say(restart_line(number - len(self._lessons), allowed, cause.step or 0, reason))
         self.kill()
+        if self._check:
+            self._check.cancel()
         for process in self._processes:
             process.kill_and_wait()
         for file in checkpoints_in(self._plan.job.checkpoint_dir, "**/*") if cause.starts_over else ():
@@ -137,11 +145,16 @@ class Workers:
         exited = [process.has_exited() for process in self._processes]
         if not all(exited):
             return None
+        if self._check and not (stopped or self._delivery or self._check.has_passed()):
+            if self.heartbeat.stopping_seconds < _STOP_CHECK_SECONDS:
+                return None
+            self._check.cancel()
+            self._has_left_check = True
         if self._plan.publish and not self._delivery:
             self._plan.publish()
         if (delivery := self.deliver()) and not delivery.is_done():
             return None
-        return "stopped" if stopped else "finished"
+        return "stopped" if stopped or self._has_left_check else "finished"
 
     def _stall_cause(self) -> str:
         if self._plan.gpus and not self.heartbeat.training_began:

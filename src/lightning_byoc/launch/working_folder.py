@@ -20,7 +20,11 @@ def with_working_folder(job: Job, scratch: Path) -> Job:
     """The source may be read-only, or the user's own folder, so the code gets a copy."""
     # Deep enough that ../runs, and the like, are still in the private folder.
     folder = private_folder(scratch) / "a/b/c/project"
-    shutil.copytree(job.source_dir, folder, ignore_dangling_symlinks=True, copy_function=_copy)
+    folder.mkdir(parents=True, exist_ok=True)
+    if job.source_dir.is_dir():  # a model whose class is a library's has no code
+        shutil.copytree(
+            job.source_dir, folder, False, None, _copy, ignore_dangling_symlinks=True, dirs_exist_ok=True
+        )
     for parent, _, _ in os.walk(folder):
         Path(parent).chmod(0o755)
     return replace(job, source_dir=folder)

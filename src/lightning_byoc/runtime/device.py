@@ -31,6 +31,10 @@ def one_device(on_gpus: bool, local_rank: int) -> dict[str, Any]:
     return {"accelerator": accelerator(on_gpus), "devices": [local_rank] if on_gpus else 1}
 
 
+def own_device(on_gpus: bool, local_rank: int) -> str:
+    return f"cuda:{local_rank}" if on_gpus else "cpu"
+
+
 def choose_precision(asked: str, on_gpus: bool) -> str:
     if asked != "auto":
         return asked

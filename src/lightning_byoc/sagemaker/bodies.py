@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -60,6 +61,14 @@ def numeric_table(body: bytes) -> tuple[list[str], list[list[str]]]:
     rows = rows[max(range(len(words)), key=lambda it: sum(map(bool, words[it])), default=0) :]
     has_header = rows[1:] and words and any(rows[0])
     return (rows[0], rows[1:]) if has_header else ([], rows)
+
+
+def as_request(content: bytes, size: int) -> Iterator[bytes]:
+    """A JSON file's records, so many at a time. Unlike a request, a file may be a bare list of them."""
+    text = content.decode("utf-8-sig")
+    records = _json_records(f'{{"instances": {text}}}' if text.lstrip().startswith("[") else text)
+    for start in range(0, len(records), size):
+        yield json.dumps({"instances": records[start : start + size]}).encode()
 
 
 def read_array(body: bytes) -> NDArray[Any]:

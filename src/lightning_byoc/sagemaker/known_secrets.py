@@ -34,6 +34,11 @@ def remember_secrets(secrets: Mapping[str, str]) -> None:
     stand_ins.cache_clear()
 
 
+def forget_secrets() -> None:
+    _known.clear()
+    remember_secrets({})
+
+
 def known_secrets() -> dict[str, str]:
     return dict(_known)
 
@@ -51,7 +56,7 @@ def stand_ins() -> dict[str, str]:
     names = {
         spelling: f"{name} {how}"
         for name, value in _known.items()
-        if not _is_ordinary(value)
+        if not is_ordinary(value)
         for spelling, how in _spellings(value).items()
     }
     longest_first = sorted(names, key=len, reverse=True)
@@ -74,7 +79,7 @@ def _in_yamls_style(escaped: str) -> str:
     return re.sub(r"(?<=\\u)\w{4}", lambda digits: digits[0].upper(), escaped).replace("\\u00", "\\x")
 
 
-def _is_ordinary(value: str) -> bool:
+def is_ordinary(value: str) -> bool:
     return len(value) < 8 or (len(value) < 12 and (value.isalpha() or value.isdecimal()))
 
 
@@ -95,7 +100,7 @@ def _pattern() -> re.Pattern[str]:
         line for value in _known.values() for line in value.splitlines() if len(line) >= _RECOGNISED_START
     }
     longest_first = sorted(forms, key=len, reverse=True)
-    whole = [_alone(it) if it.isalnum() and _is_ordinary(it) else re.escape(it) for it in longest_first]
+    whole = [_alone(it) if it.isalnum() and is_ordinary(it) else re.escape(it) for it in longest_first]
     cut = [rf"{re.escape(it[:_RECOGNISED_START])}\S*" for it in longest_first if len(it) > _RECOGNISED_START]
     return re.compile("|".join(whole + cut))
 

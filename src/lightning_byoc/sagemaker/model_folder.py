@@ -1,6 +1,9 @@
 """Find an exported model, and read and write its `config.json`."""
 
+import atexit
 import json
+import shutil
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -8,17 +11,23 @@ from lightning_byoc.sagemaker.archives import unpack
 from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.sagemaker.sync import until_complete
 
-# Format 2 adds the file STATE. A model that has nothing to put there is still written as format 1.
-FORMAT_VERSION = 3
-WEIGHTS, STATE = "model.safetensors", "state.pt"
+FORMAT_VERSION = 4
+WEIGHTS, STATE, INSTRUCTIONS = "model.safetensors", "state.pt", "LOADING.md"
 # The container's files wait in this subfolder, and stay there if the user's code has taken their names.
 BESIDE_OWN = "lightning-byoc"
 CONFIG, _ARCHIVE = "config.json", "model.tar.gz"
 
 
+def scratch_folder() -> Path:
+    """A model may read its files lazily, so they stay until the process ends."""
+    scratch = Path(tempfile.mkdtemp(prefix="byoc-model-"))
+    atexit.register(shutil.rmtree, scratch, ignore_errors=True)
+    return scratch
+
+
 def open_model(path: Path, scratch: Path) -> Path:
     """The model's folder. `path` is that, or an archive, or holds one of them at any depth."""
-    if path.is_dir() and not any((it / CONFIG).exists() for it in (path, path / BESIDE_OWN)):
+    if path.is_dir() and not any((path / it).exists() for it in (CONFIG, f"{BESIDE_OWN}/{CONFIG}", "code")):
         found = [file.parent for file in path.rglob(WEIGHTS)] or list(path.rglob(_ARCHIVE))
         found = found or list(path.glob("*.tar.gz"))
         if len(found) > 1:
@@ -53,7 +62,10 @@ def write_model_config(folder: Path, config: dict[str, Any]) -> None:
         unfinished.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
 
 
+def holds_export(folder: Path) -> bool:
+    return (folder / CONFIG).is_file() and b'"format_version"' in (folder / CONFIG).read_bytes()[:100]
+
+
 def holds_foreign_model(folder: Path) -> bool:
     """An earlier attempt on the same disk may have exported already."""
-    is_ours = (folder / CONFIG).is_file() and b'"format_version"' in (folder / CONFIG).read_bytes()[:100]
-    return not is_ours and any((folder / name).exists() for name in (WEIGHTS, STATE, CONFIG))
+    return not holds_export(folder) and any((folder / name).exists() for name in (WEIGHTS, STATE, CONFIG))

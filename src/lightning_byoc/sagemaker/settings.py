@@ -42,6 +42,7 @@ class Settings:
     checkpoint_every_seconds: PositiveFloat | None = None
     resume_from: str | None = None
     allow_lost_state: bool = False
+    check_export: bool = True
     worker_restarts: NonNegativeInt = 0
     join_timeout: PositiveFloat = 900
     peer_timeout: PositiveFloat = 60

@@ -127,9 +127,9 @@ class Writer(pickle.Pickler):
     def _recipe(self, value: Any) -> tuple[Any, ...] | None:
         cls: Any = type(value)
         if issubclass(cls, type):
-            return _class_recipe(value)
+            return class_recipe(value)
         if cls is FunctionType:
-            return _function_recipe(value)
+            return function_recipe(value)
         if cls in (Tensor, nn.Parameter) and is_dense(value):
             return self._tensor_recipe(value)
         if cls is torch.UntypedStorage:
@@ -228,7 +228,7 @@ def _is_jobs_function(value: Any) -> bool:
     return type(value) is FunctionType and kind_of(value) is Kind.HANDLE
 
 
-def _function_recipe(function: FunctionType) -> tuple[Any, ...]:
+def function_recipe(function: FunctionType) -> tuple[Any, ...]:
     module = sys.modules[function.__globals__["__name__"]]
     place = place_in_source(function.__code__, os.fspath(module.__file__ or ""))
     cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
@@ -236,7 +236,7 @@ def _function_recipe(function: FunctionType) -> tuple[Any, ...]:
     return rebuild.function, (module, place, cells), parts, None, None, rebuild.fill
 
 
-def _class_recipe(cls: type) -> tuple[Any, ...]:
+def class_recipe(cls: type) -> tuple[Any, ...]:
     """A class that was made while training, as torch makes one for each parametrized layer."""
     parts = {name: it for name, it in attributes_of(cls).items() if name != "__bases__"}
     names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}

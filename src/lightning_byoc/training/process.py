@@ -3,12 +3,16 @@
 import logging
 import os
 import warnings
+from functools import partial
 
 import torch
 from threadpoolctl import threadpool_limits
 
 from lightning_byoc.compat.metrics import observe_updates
 from lightning_byoc.compat.trainer import set_rank
+from lightning_byoc.inference.construction import CONSTRUCTORS
+from lightning_byoc.inference.setting_files import SETTING_FILES
+from lightning_byoc.inference.spec import portable
 from lightning_byoc.runtime.collectives import observe_collectives
 from lightning_byoc.runtime.distributed import DistContext
 from lightning_byoc.runtime.listing_order import sort_listings
@@ -42,6 +46,8 @@ def set_up_process(worker: Worker, threads: int | None = None) -> DistContext:
     torch.set_num_threads(threads)
     # Lightning sets this to keep forking safe. It makes every optimizer step look for NVIDIA's library.
     os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)
+    CONSTRUCTORS.start(partial(portable, worker.job))
+    SETTING_FILES.start(worker.job.source_dir)
     sort_listings()
     observe_collectives(ranks)
     if ranks.world > 1:

@@ -26,6 +26,8 @@ from lightning_byoc.compat.metrics import calling_before_loggers
 from lightning_byoc.compat.patching import patch_method
 from lightning_byoc.compat.trainer import callbacks_of, is_tuning, leaving_signals_alone, set_callbacks
 from lightning_byoc.data.view import view_of
+from lightning_byoc.inference.examples import Examples
+from lightning_byoc.inference.exporter import request_early_check
 from lightning_byoc.runtime.distributed import Written
 from lightning_byoc.runtime.protocols import JobStrategy
 from lightning_byoc.runtime.stopwatch import Part
@@ -59,6 +61,7 @@ class Run(JobCallback):
         self.best = BestWeights(trainer, worker.settings, ranks, strategy)
         self._monitor_mode = MonitorMode(worker.settings, metrics, self.best)
         self.files = KeptFiles(trainer, ranks, worker.workspace)
+        self.examples = Examples(trainer)
         self._sharing = Sharing(strategy, metrics)
         parts = (self.loaders, metrics, self.reporter, self.best, fingerprint, self.files, self._sharing)
         self.state = TrainingState(
@@ -95,6 +98,7 @@ class Run(JobCallback):
             patches.callback(self._leave_trainer)
             patches.enter_context(leaving_signals_alone(trainer))
             patches.enter_context(remembering_signatures())
+            patches.enter_context(self.examples.watching() if self.ranks.rank == 0 else nullcontext())
             patches.enter_context(calling_before_loggers(trainer, self._metrics.before_loggers))
             fits = trainer.state.fn == TrainerFn.FITTING and not is_tuning(trainer)
             if trainer.state.fn == TrainerFn.FITTING:
@@ -208,6 +212,7 @@ class Run(JobCallback):
                 self.state.objects.save_start()
                 self.state.objects.after_start_hooks()
             self.loaders.watcher = self.state.objects
+            request_early_check(self)
 
     def on_train_epoch_start(self, *_: Any) -> None:
         if not self.resume:

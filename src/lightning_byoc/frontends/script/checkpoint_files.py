@@ -59,6 +59,10 @@ class CheckpointFiles(ExitStack):
     def callbacks(self) -> list[ModelCheckpoint]:
         return model_checkpoints(self._trainer)
 
+    def load_own(self, path: str) -> StateDict:
+        """A file that this job's Trainer has saved may hold any of its objects."""
+        return self.load(path, weights_only=False)
+
     def load(self, path: Any, *arguments: Any, **keywords: Any) -> StateDict:
         try:
             checkpoint = self._stock_load(path, *arguments, **keywords)

@@ -3,7 +3,6 @@
 import re
 import weakref
 import zlib
-from collections.abc import Callable
 from itertools import count
 from typing import Any
 
@@ -13,6 +12,7 @@ from lightning_byoc.checkpoints.fit_identity import describe_fit, differences
 from lightning_byoc.checkpoints.latest import fit_subfolder, saved_fits
 from lightning_byoc.checkpoints.object_state import weights_sample
 from lightning_byoc.compat.trainer import datamodule_of
+from lightning_byoc.inference.construction import CONSTRUCTORS
 from lightning_byoc.runtime.lessons import Lesson
 from lightning_byoc.runtime.protocols import StateDict
 from lightning_byoc.sagemaker.changes import never_matters
@@ -22,8 +22,7 @@ from lightning_byoc.training.run import Run
 
 
 class FitFolders:
-    def __init__(self, arguments_of: Callable[[Any], dict[str, Any]]) -> None:
-        self._arguments_of = arguments_of
+    def __init__(self) -> None:
         # By subfolder, what each earlier fit was. Format 5 and those before it do not say.
         self._saved: dict[str, StateDict | None] | None = None
         self._used: list[str] = []
@@ -44,7 +43,8 @@ class FitFolders:
     def _describe(self, run: Run) -> StateDict:
         trainer, worker, fingerprint = run.trainer, run.worker, run.state.fingerprint
         model = trainer.lightning_module
-        arguments = {"model": self._arguments_of(model), "data": self._arguments_of(datamodule_of(trainer))}
+        owners = {"model": model, "data": datamodule_of(trainer)}
+        arguments = {name: CONSTRUCTORS.arguments_of(it) for name, it in owners.items()}
         # A script that seeds itself from the clock goes on with the seed that it had.
         seed = None if self._used else torch.initial_seed()
         settings = describe_fit(trainer, arguments, model in self._folder_of_model, seed)
@@ -93,7 +93,7 @@ class FitFolders:
 
 def _changes_settings(key: str) -> bool:
     return not key.startswith("sagemaker") and not re.search(
-        "timeout|checkpoint-every|restarts|resume-from|allow-lost", key
+        "timeout|checkpoint-every|restarts|resume-from|allow-lost|check-export", key
     )
 
 

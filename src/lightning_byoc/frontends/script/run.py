@@ -5,18 +5,14 @@ import os
 import runpy
 import sys
 import traceback
-from functools import partial
 from pathlib import Path
 
 from lightning_byoc.checkpoints.manager import Stopped
 from lightning_byoc.compat.old_names import alias_old_names
-from lightning_byoc.frontends.script.export import ScriptExport
-from lightning_byoc.frontends.script.fit_folders import FitFolders
 from lightning_byoc.frontends.script.guards import NEVER_FITS, install_guards
 from lightning_byoc.frontends.script.hyperparameters import placeholder_values, script_fingerprint
 from lightning_byoc.frontends.script.meetings import END
 from lightning_byoc.frontends.script.trainers import ScriptTrainers
-from lightning_byoc.inference.construction import ConstructorLog
 from lightning_byoc.runtime.distributed import DistContext
 from lightning_byoc.runtime.seeds import seed_all
 from lightning_byoc.runtime.workspace import UNIQUE_NAMES, Workspace, list_tree
@@ -37,9 +33,7 @@ def run_command(worker: Worker) -> Outcome:
     ranks.peers.are_hidden = ranks.world == 1
     alias_old_names()
     fingerprint = script_fingerprint(job, worker.settings, source)
-    constructors = ConstructorLog(partial(_portable, job))
-    make_export = partial(ScriptExport, constructors=constructors, source=source)
-    trainers = ScriptTrainers(worker, ranks, fingerprint, make_export, FitFolders(constructors.arguments_of))
+    trainers = ScriptTrainers(worker, ranks, fingerprint)
     trainers.install()
     install_guards(ranks.peers, trainers.refuse, lambda: bool(trainers.count), source.values())
     seed_all(worker.settings.seed)
@@ -110,15 +104,3 @@ def _real_cause(error: BaseException, command: Command) -> BaseException | None:
 def _source_files(job: Job) -> dict[str, Path]:
     files = (file for file in own_files(job.source_dir, job.root) if "site-packages" not in file.parts)
     return {str(file.relative_to(job.source_dir)): file for file in files}
-
-
-def _portable(job: Job, text: str) -> str:
-    """A path on this host becomes one in the working folder, where a later job has its channels too."""
-    if not text.startswith("/") or "\0" in text:
-        return text
-    folders = {channel.folder: name for name, channel in job.channels.items()} | {job.source_dir: "."}
-    folders |= {job.output_data_dir: "output", job.model_dir: "model"}
-    for folder, name in folders.items():
-        if Path(text).is_relative_to(folder):
-            return str(name / Path(text).relative_to(folder)) + "/" * text.endswith("/")
-    return text

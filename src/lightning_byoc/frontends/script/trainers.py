@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial, wraps
@@ -46,16 +46,9 @@ class _Note:
 
 
 class ScriptTrainers:
-    def __init__(
-        self,
-        worker: Worker,
-        ranks: DistContext,
-        fingerprint: Fingerprint,
-        make_export: Callable[[Run, CheckpointFiles], ScriptExport],
-        folders: FitFolders,
-    ) -> None:
-        self._worker, self._ranks, self._folders = worker, ranks, folders
-        self._fingerprint, self._make_export = fingerprint, make_export
+    def __init__(self, worker: Worker, ranks: DistContext, fingerprint: Fingerprint) -> None:
+        self._worker, self._ranks, self._fingerprint = worker, ranks, fingerprint
+        self._folders = FitFolders()
         self.meetings = Meetings(worker, ranks)
         # What ended a call of a Trainer on some ranks only. The job cannot go on, even if the script does.
         self.error: BaseException | None = None
@@ -194,6 +187,8 @@ class ScriptTrainers:
                 meetings.is_in_call = False
             if fits:
                 self._end_fit(run, files)
+            elif self.export and not compat.is_tuning(trainer):
+                self.export.follow(run, has_loaded_a_checkpoint=ckpt_path is not None)
             if ranks.acts_as_one_device:
                 loggers.copy_firsts_records(trainer, ranks)
         self._worker.heartbeat.nothing_to_save()
@@ -218,7 +213,7 @@ class ScriptTrainers:
         if run.trainer.num_training_batches == 0 and run.trainer.limit_train_batches:
             self.refusal = JobError("the training data has no samples, or drop_last leaves no batch of them.")
         try:
-            self.export = None if self.refusal else self._make_export(run, files)
+            self.export = None if self.refusal else ScriptExport(run, files)
         except Exception as error:
             # The script may go on to a fit that can be exported. Only a JobError comes on every rank.
             if run.ranks.world > 1 and not isinstance(error, JobError):
@@ -238,4 +233,4 @@ class ScriptTrainers:
         is_stopped = isinstance(error, Stopped) and (steps_taken(run.trainer) or self._fits == 1)
         # A hook may fail after all the training. The export needs every rank.
         if fits and (is_stopped or (is_everywhere and run.has_ended_training and not run.refusal)):
-            self.export = self._make_export(run, files)
+            self.export = ScriptExport(run, files)

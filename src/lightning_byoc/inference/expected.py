@@ -1,0 +1,60 @@
+"""What the clean process gets besides the export: some batches, and what the trained model made of them."""
+
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lightning_byoc.checkpoints.staging import copy_to_cpu
+from lightning_byoc.inference.code_files import CodeFiles
+from lightning_byoc.inference.examination import Examination
+from lightning_byoc.inference.model_code import ModelCode
+from lightning_byoc.inference.model_secrets import Secrets
+from lightning_byoc.inference.object_reader import ObjectReader
+from lightning_byoc.inference.object_writer import ObjectWriter
+from lightning_byoc.inference.spec import ModelSpec
+from lightning_byoc.runtime.check_request import CheckRequest
+
+
+def write_expected(
+    request: CheckRequest, scratch: Path, spec: ModelSpec, trained: Examination, examples: dict[str, Any]
+) -> None:
+    """A batch may be of one of the user's classes, so it is stored as a model is."""
+    (writer := ObjectWriter({}, None, (), Secrets(), str)).add((asdict(trained), examples))
+    code = CodeFiles(spec, writer.code)
+    content = {
+        "objects": [*map(copy_to_cpu, writer.finish())],
+        "modules": {name: str(code.files[place]) for name, place in code.section()["modules"].items()},
+        "paths": writer.paths,
+        "matmul_precision": _matmul_precision(),
+    }
+    torch.serialization.save(content, _file(request, scratch))
+    request.send(scratch)
+
+
+def read_expected(
+    request: CheckRequest, scratch: Path, code: ModelCode
+) -> tuple[Examination, dict[str, Any]]:
+    content = torch.load(_file(request, scratch), weights_only=True)
+    torch.set_float32_matmul_precision(content["matmul_precision"])
+    code.add_modules(content["modules"])
+    locate = partial(_located, content["paths"])
+    trained, examples = ObjectReader(content["objects"], code, {}, request.device, locate, {}).load_at(0)
+    return Examination(**trained), examples
+
+
+def _located(paths: dict[str, str], name: str, _is_jobs: bool) -> str:
+    return paths[name]
+
+
+def _matmul_precision() -> str:
+    try:
+        return torch.get_float32_matmul_precision()
+    except RuntimeError:  # it was set for one backend alone
+        return "high"
+
+
+def _file(request: CheckRequest, scratch: Path) -> Path:
+    return scratch / ("final-check.pt" if request.is_final else "early-check.pt")

@@ -1,0 +1,39 @@
+"""The secrets that an export must not hold: the job's own, and the texts that it finds under secret names."""
+
+import os
+from typing import Any
+
+from lightning_byoc.sagemaker.known_secrets import MASK, is_ordinary
+from lightning_byoc.sagemaker.secret_values import is_secret_name, masked
+
+
+class Secrets:
+    def __init__(self) -> None:
+        # By `id`, because a short one may also be a word of a vocabulary.
+        self._named: dict[int, str] = {}
+        self._values: set[str] = set()
+        # For an argument that was a secret, its parameter's default.
+        self.defaults: dict[str, Any] = {}
+        self.has_masked = False
+
+    def __len__(self) -> int:
+        return len(self._named)
+
+    def look_at(self, name: str, value: Any) -> None:
+        is_new = type(value) is str and value and id(value) not in self._named
+        if is_new and is_secret_name(name, value) and not os.path.lexists(value):
+            self._named[id(value)] = value
+            self._values |= set() if is_ordinary(value) else {value}
+
+    def without(self, text: str) -> Any:
+        """The same object if it holds no secret."""
+        result = MASK if id(text) in self._named else self.in_text(text)
+        if result == text:
+            return text
+        self.has_masked = True
+        return self.defaults.get(text, MASK) if result == MASK else result
+
+    def in_text(self, text: str) -> str:
+        for value in self._values:
+            text = text.replace(value, MASK)
+        return str(masked(text)) if len(text) >= 8 else text

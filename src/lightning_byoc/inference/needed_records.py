@@ -1,0 +1,49 @@
+"""Which records a model cannot predict without, as a search for nearest neighbours cannot."""
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lightning_byoc.inference.capture import Capture
+from lightning_byoc.inference.examination import Examination, examine
+from lightning_byoc.inference.load import ExportedModel
+from lightning_byoc.inference.stored_content import Place
+
+
+class Twins:
+    """Copies of the model, loaded from its export within the job, where the records are still at hand."""
+
+    def __init__(self, folder: Path, device: torch.device, examples: dict[str, Any]) -> None:
+        self._folder, self._device, self._examples = folder, device, examples
+
+    def examine(self, captured: Capture, numbers: Collection[int]) -> Examination | None:
+        """With the records of those numbers. None if it does not load."""
+        records = {number: captured.left_out[number][1] for number in numbers}
+        try:
+            exported = ExportedModel(self._folder, Place(self._device, paths=captured.paths, records=records))
+            model = exported.load().to(self._device)
+            return examine(model, exported.content.data_module(), self._examples, exported.config)
+        except Exception:
+            return None
+
+    def needed_records(self, captured: Capture) -> set[str]:
+        """Their names. Each is taken away in turn, and stays away if the model then does the same."""
+        present = set(captured.left_out)
+        if not present or not (whole := self.examine(captured, present)):
+            return set()
+        if _is_like(self.examine(captured, ()), whole, is_repeatable=True):
+            return set()
+        is_repeatable = _is_like(self.examine(captured, present), whole, is_repeatable=True)
+        for name in sorted({name for name, _ in captured.left_out.values()}):
+            rest = {number for number in present if captured.left_out[number][0] != name}
+            if _is_like(self.examine(captured, rest), whole, is_repeatable):
+                present = rest
+        return {captured.left_out[number][0] for number in present}
+
+
+def _is_like(found: Examination | None, whole: Examination, is_repeatable: bool) -> bool:
+    if not found or (found.step, found.inputs) != (whole.step, whole.inputs):
+        return False
+    return not found.difference_from(whole, outputs_count=is_repeatable)
