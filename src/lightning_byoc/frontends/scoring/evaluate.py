@@ -3,13 +3,13 @@
 from lightning import Trainer
 from lightning.pytorch.strategies import DDPStrategy
 
-from lightning_byoc.frontends.recipe import resolve_recipe
+from lightning_byoc.frontends.scoring.channel_route import ChannelRoute
 from lightning_byoc.frontends.scoring.progress import ScoringProgress
+from lightning_byoc.frontends.scoring.trained import Trained, TrainedWeights, resolve_trained
 from lightning_byoc.frontends.trainer import progress_bar, trainer_options
-from lightning_byoc.inference.load import TrainedWeights
 from lightning_byoc.runtime import device
+from lightning_byoc.runtime.distributed import DistContext
 from lightning_byoc.sagemaker.failure import JobError
-from lightning_byoc.sagemaker.scoring import MODEL_CHANNEL
 from lightning_byoc.training.attach import attach
 from lightning_byoc.training.process import set_up_process
 from lightning_byoc.worker import Outcome, Worker
@@ -18,19 +18,26 @@ from lightning_byoc.worker import Outcome, Worker
 def evaluate(worker: Worker) -> Outcome:
     ranks = set_up_process(worker)
     ranks.init_process_group(worker)
-    recipe = resolve_recipe(worker.job)
-    model, data = recipe.build()
+    trained = resolve_trained(worker.job)
+    assert trained.route
+    with trained.route.watching():
+        return _test(worker, ranks, trained, trained.route)
+
+
+def _test(worker: Worker, ranks: DistContext, trained: Trained, route: ChannelRoute) -> Outcome:
+    model, data = trained.model(), trained.data()
     trainer: Trainer = Trainer(
         accelerator=device.accelerator(worker.on_gpus),
         devices=ranks.per_host,
         num_nodes=worker.job.cluster.num_nodes,
         strategy=DDPStrategy(),
         callbacks=[
-            TrainedWeights(worker.job.channels[MODEL_CHANNEL].folder, data),
+            TrainedWeights(trained, data),
+            route,
             ScoringProgress(lambda: sum(trainer.num_test_batches), is_shown=ranks.rank == 0),
             *progress_bar(worker.job),
         ],
-        **trainer_options(recipe, worker),
+        **trainer_options(trained.recipe, worker),
     )
     run = attach(trainer, worker, ranks)
     trainer.test(model, datamodule=data, verbose=False)

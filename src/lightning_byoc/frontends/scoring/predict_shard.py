@@ -82,6 +82,9 @@ class PredictShard:
                 yield rows, batch
 
     def _relative(self, file: Path) -> str:
-        if self._folder and file.is_relative_to(self._folder):
+        if self._folder and not file.is_relative_to(self._folder):  # through a link in the working folder
+            folder, real = self._folder.resolve(), file.parent.resolve() / file.name
+            return (real.relative_to(folder) if real.is_relative_to(folder) else file).as_posix()
+        if self._folder:
             file = file.relative_to(self._folder)
         return file.as_posix()
