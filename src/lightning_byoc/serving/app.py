@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+from collections.abc import Callable
 from contextlib import suppress
 
 from fastapi import FastAPI, Request, Response
@@ -10,17 +11,15 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from lightning_byoc.inference.predictor import Predictor, RequestError
+from lightning_byoc.inference.predictor import RequestError
 from lightning_byoc.runtime import device
-from lightning_byoc.sagemaker.bodies import media_type
-from lightning_byoc.serving.formats import choose_format, encode
 from lightning_byoc.serving.model_queue import ModelQueue
 
 _LINGER_SECONDS = 2
 
 
-def make_app(predictor: Predictor, limit_mb: int) -> FastAPI:
-    """A limit of 0 is none, as in a batch transform."""
+def make_app(answer: Callable[[bytes, str, str], tuple[bytes, str]], limit_mb: int) -> FastAPI:
+    """`answer` gets a body, its type and the accepted ones. A limit of 0 is none, as in a batch transform."""
     app = FastAPI(openapi_url=None)
     queue = ModelQueue()
 
@@ -37,9 +36,8 @@ def make_app(predictor: Predictor, limit_mb: int) -> FastAPI:
         return await queue.run(request, lambda: respond(request.headers, b"".join(pieces)))
 
     def respond(headers: Headers, body: bytes) -> Response:
-        content_type = media_type(headers.get("content-type", ""), body)
-        answer_type = choose_format(headers.get("accept", ""), content_type)
-        return Response(encode(predictor.answer(body, content_type), answer_type), media_type=answer_type)
+        content, answer_type = answer(body, headers.get("content-type", ""), headers.get("accept", ""))
+        return Response(content, media_type=answer_type)
 
     # A plain route is quicker, and FastAPI has no parameter to work out here.
     app.add_route("/invocations", invocations, ["POST"])

@@ -9,10 +9,16 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic_core import from_json
 
-from lightning_byoc.inference.predictor import RequestError
+from lightning_byoc.inference.predictor import Predictor, RequestError
 from lightning_byoc.inference.unbatch import as_json
 from lightning_byoc.sagemaker.bodies import CSV, JSON, JSON_LINES, NPY, media_type
 from lightning_byoc.sagemaker.values import spreadsheet_cell
+
+
+def respond(predictor: Predictor, body: bytes, content_type: str, accept: str) -> tuple[bytes, str]:
+    content_type = media_type(content_type, body)
+    answer_type = choose_format(accept, content_type)
+    return encode(predictor.answer(body, content_type), answer_type), answer_type
 
 
 def choose_format(accept: str, content_type: str) -> str:

@@ -17,6 +17,7 @@ from lightning_byoc.sagemaker.cluster import find_root
 from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.sagemaker.flags import command_parser, hyperparameter_flags, positive
 from lightning_byoc.sagemaker.values import by_canonical_name
+from lightning_byoc.serving.open_endpoint import open_endpoint
 
 # SageMaker kills an endpoint's container 30 s after SIGTERM.
 _GRACE_SECONDS = 25
@@ -35,12 +36,10 @@ def serve(arguments: Sequence[str]) -> int:
     # Pillow reads a picture's size from its header, and by itself only warns at its limit.
     warnings.simplefilter("error", Image.DecompressionBombWarning)
 
-    # These import torch, which --help should not wait for.
-    from lightning_byoc.inference.load import load
-    from lightning_byoc.inference.predictor import Predictor
+    model, answer, device = open_endpoint(options.model or (find_root() or Path("/opt/ml")) / "model", flags)
+    # It imports torch, which --help should not wait for.
     from lightning_byoc.serving.app import make_app
 
-    model = load(options.model or (find_root() or Path("/opt/ml")) / "model", {}, flags)
     address = options.host or ("127.0.0.1" if options.model else "0.0.0.0")
     try:
         listener = socket.create_server((address, options.port), backlog=socket.SOMAXCONN)
@@ -48,13 +47,13 @@ def serve(arguments: Sequence[str]) -> int:
         raise JobError(f"cannot listen on port {options.port}: {error}") from error
     # SageMaker's front end keeps its connections for a minute, and must be the one to close them.
     config = uvicorn.Config(
-        make_app(Predictor(model), int(limit)),
+        make_app(answer, int(limit)),
         log_level="warning",
         timeout_keep_alive=75,
         timeout_graceful_shutdown=_GRACE_SECONDS,
     )
     print(f"Serving {type(model).__name__} on {address}:{options.port}.", flush=True)
-    print(f"The model runs on {model.device}.", flush=True)
+    print(f"The model runs on {device}.", flush=True)
     uvicorn.Server(config).run([listener])
     return 0
 
