@@ -5,6 +5,7 @@ from typing import Any
 from lightning import LightningDataModule, LightningModule, Trainer
 from torch import Tensor, nn
 from torch._dynamo import OptimizedModule
+from torch.nn.modules.module import _WrappedHook
 from torch.nn.utils import parametrize
 from torchmetrics import Metric
 
@@ -41,6 +42,10 @@ def base_name(module: Any) -> str:
 
 def is_hook_table(name: str) -> bool:
     return name.endswith("hooks") and name in vars(nn.Module())
+
+
+def unwrapped_hook(hook: Any) -> Any:
+    return hook.hook if type(hook) is _WrappedHook else hook
 
 
 def own_class(value: Any) -> type:

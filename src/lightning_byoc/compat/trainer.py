@@ -55,6 +55,8 @@ def replace_strategy(trainer: Trainer, strategy: DDPStrategy) -> None:
     connector.precision_plugin, connector.checkpoint_io = earlier.precision_plugin, earlier._checkpoint_io
     connector.strategy, connector.use_distributed_sampler = strategy, False
     connector._lazy_init_strategy()
+    if earlier.lightning_module:  # a copy of a Trainer gets its strategy only within its first call
+        strategy.connect(earlier.lightning_module)
 
 
 def leaving_signals_alone(trainer: Trainer) -> AbstractContextManager[None]:

@@ -21,7 +21,7 @@ from lightning_byoc.inference.arguments import arguments_of, data_paths, to_stor
 from lightning_byoc.inference.code_files import CodeFiles
 from lightning_byoc.inference.model_secrets import Secrets
 from lightning_byoc.inference.no_mesh import mesh_config
-from lightning_byoc.inference.object_writer import ObjectWriter
+from lightning_byoc.inference.object_writer import DATA_MODULE, ObjectWriter
 from lightning_byoc.inference.records import Records, is_bulk
 from lightning_byoc.inference.scorer import TRANSFER_HOOKS, defines
 from lightning_byoc.inference.setting_files import SETTING_FILES
@@ -30,8 +30,6 @@ from lightning_byoc.inference.spec import ModelSpec, portable
 from lightning_byoc.runtime.protocols import StateDict
 from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.sagemaker.secret_values import masked
-
-DATA_MODULE = "the data module"
 
 
 @dataclass(frozen=True)
@@ -111,8 +109,7 @@ def _write_parts(
     records: Records,
 ) -> dict[str, int]:
     """In the order in which they are needed, so that a load imports no more than it has to."""
-    writer.note_names([(DATA_MODULE, spec.data)])
-    starts = {"model": writer.add((spec.model, spec.data) if has_object else ())}
+    starts = {"model": writer.add((spec.model if has_object else None, spec.data))}
     names = [it.partition(":") for stored in pickles_in(checkpoint) for it in stored["references"]]
     heads = sorted({(module, name.partition(".")[0]) for module, _, name in names})
     definitions = [(module, name, getattr(sys.modules[module], name)) for module, name in heads]

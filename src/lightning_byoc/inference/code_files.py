@@ -58,7 +58,7 @@ class CodeFiles:
             is_package = file.name == "__init__.py"
             self._add(name, file, [*name.split("."), *["__init__"] * is_package])
             self._add_modules([name.rpartition(".")[0]])
-            with suppress(SyntaxError):
+            with suppress(SyntaxError, OSError):
                 package = name if is_package else name.rpartition(".")[0]
                 self._add_modules(modules_imported(parsed(str(file)), package))
 

@@ -8,7 +8,7 @@ from lightning import Trainer
 from lightning_utilities import apply_to_collection
 from torch import Tensor
 
-from lightning_byoc.compat.loop_state import combined_loaders
+from lightning_byoc.compat.loop_state import combined_loaders, fit_loaders
 from lightning_byoc.compat.patching import patch_method
 from lightning_byoc.data.view import users_own
 from lightning_byoc.runtime.seeds import seeded
@@ -37,18 +37,21 @@ class Examples:
         """The user's own, with those of training first."""
         return [users_own(it) for combined in combined_loaders(self._trainer) for it in combined.flattened]
 
+    def drawn(self) -> dict[str, Any]:
+        """For a job that had finished before its restart, and so has seen no batch."""
+        batches = {}
+        for stage, loaders in zip(("train", "validate"), fit_loaders(self._trainer).values(), strict=True):
+            with suppress(Exception), seeded(0):
+                batches[stage] = self._trainer.precision_plugin.convert_input(
+                    next(iter(users_own(loaders[0])))
+                )
+        return batches
+
 
 def copied(batch: Any, change: Callable[[Tensor], Tensor] = Tensor.clone) -> Any:
     with suppress(Exception):  # such as a frozen dataclass
         return apply_to_collection(batch, Tensor, lambda it: change(it.detach()))
     return batch
-
-
-def drawn_from(loader: Any) -> dict[str, Any]:
-    """A job that had finished before its restart has seen no batch."""
-    with suppress(Exception), seeded(0):
-        return {"train": next(iter(loader))}
-    return {}
 
 
 class _Tap:

@@ -16,7 +16,7 @@ from lightning_byoc.data.job_loaders import JobLoaders
 from lightning_byoc.inference.capture import Capture, capture
 from lightning_byoc.inference.description import write_description
 from lightning_byoc.inference.examination import Examination, examine, tree_of
-from lightning_byoc.inference.examples import Examples, copied, drawn_from
+from lightning_byoc.inference.examples import Examples, copied
 from lightning_byoc.inference.expected import write_expected
 from lightning_byoc.inference.inputs import parts_of
 from lightning_byoc.inference.load import load_weights, with_usual_precision
@@ -55,7 +55,7 @@ class Exporter:
         self._device = run.trainer.strategy.root_device
         self._loaders: list[Any] = []
         self._batches: list[Any] = []
-        self._examples: dict[str, Any] = {"forward": run.strategy.example_input}
+        self._examples: dict[str, Any] = {}
         self._weights: StateDict | None = None
         self._rest: StateDict = {}
         self._state: StateDict = {}
@@ -101,7 +101,9 @@ class Exporter:
     def describe(self) -> None:
         if self._is_first:
             batch = next((self._examples[it] for it in ("predict", "train") if it in self._examples), None)
-            parts = [vars(part) for part, _ in parts_of(self._as_loaded(batch))]
+            parts = [
+                vars(part) for part, _ in parts_of(self._as_loaded(batch)) if "inputs" not in self._config
+            ]
             write_description(self._folder, self._captured, self._rest, self._config | {"batch": parts})
 
     def _capture(self) -> Capture:
@@ -128,11 +130,8 @@ class Exporter:
         # No one device may have room for a split model.
         if not self._run.strategy.splits_model:
             with outside_a_job(), without_side_effects():
-                if len(self._examples) == 1 and self._loaders:
-                    self._examples |= drawn_from(self._loaders[0])
-                examples = {
-                    stage: self._as_loaded(it) for stage, it in self._examples.items() if it is not None
-                }
+                self._examples = self._examples or self._run.examples.drawn()
+                examples = {stage: self._as_loaded(it) for stage, it in self._examples.items()}
                 trained = self._examine(examples) or trained
             self._config |= {"inputs": trained.inputs, "reads_progress": trained.reads_progress}
         self.describe()

@@ -8,11 +8,14 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from lightning_byoc.compat.patching import patch_method
+from lightning_byoc.inference.examples import copied
 from lightning_byoc.inference.inputs import Inputs, Part, parts_of
 from lightning_byoc.inference.outputs import difference
-from lightning_byoc.inference.scorer import Scorer, defines
+from lightning_byoc.inference.scorer import Scorer, call_step, defines
 from lightning_byoc.runtime.seeds import seeded
 
 # A step that mistakes a tensor for a list of parts is unlikely to give this many answers.
@@ -21,7 +24,7 @@ Values = dict[Part, Any]
 
 
 def find_inputs(scorer: Scorer, examples: Mapping[str, Any]) -> tuple[Inputs, list[Any]] | None:
-    """With the answers for some records. `examples` are batches by their stage, and a call of `forward`."""
+    """With the answers for some records. `examples` are real batches, by their stage."""
     for inputs, values in _candidates(scorer, examples):
         if (answers := _try(scorer, inputs, _needed(inputs, values), values)) is not None:
             return _with_uses(scorer, inputs, values, answers), answers
@@ -43,10 +46,6 @@ def _candidates(scorer: Scorer, examples: Mapping[str, Any]) -> Iterator[tuple[I
     named = [it for it in parameters if it.kind in (it.POSITIONAL_OR_KEYWORD, it.KEYWORD_ONLY)]
     names = [it.name for it in named]
     required = [it.name for it in named if it.default is it.empty] or names[:1]
-    call = None
-    if "forward" in examples:
-        positional, keywords = examples["forward"]
-        call = dict(zip(names, positional, strict=False)) | keywords
 
     def for_step(batch: Any) -> Iterator[tuple[Inputs, Values]]:
         if values := _some_records(batch, names):
@@ -63,7 +62,7 @@ def _candidates(scorer: Scorer, examples: Mapping[str, Any]) -> Iterator[tuple[I
 
     yield from for_step(examples.get("predict"))
     if not (has_step or scorer.has_hooks):
-        yield from for_forward(call)
+        yield from for_forward(_call_of_forward(scorer, examples, names))
     for batch in (examples[it] for it in ("validate", "train", "test") if it in examples):
         yield from for_step(batch)
         yield from () if has_step else for_forward(batch)
@@ -72,7 +71,26 @@ def _candidates(scorer: Scorer, examples: Mapping[str, Any]) -> Iterator[tuple[I
             yield from for_step(batch[0])
         elif isinstance(batch, Mapping):
             yield from for_step(next(iter(batch.values()), None))
-    yield from for_step(next(iter(call.values())) if call else None)
+    yield from for_step(next(iter(_call_of_forward(scorer, examples, names).values()), None))
+
+
+class _Called(BaseException):
+    pass
+
+
+def _call_of_forward(scorer: Scorer, examples: Mapping[str, Any], names: list[str]) -> dict[str, Any]:
+    """What a training step gives `forward`, by name. The step ends there."""
+    model = scorer.model
+    call: dict[str, Any] = {}
+
+    def note(*positional: Any, **keywords: Any) -> None:
+        call.update(zip(names, positional, strict=False), **keywords)
+        raise _Called
+
+    if "train" in examples and defines(model, "forward"):
+        with suppress(_Called, Exception), patch_method(model, "forward", note), torch.no_grad(), seeded(0):
+            call_step(model.training_step, scorer.transfer(copied(examples["train"])))
+    return call
 
 
 def _some_records(batch: Any, names: list[str]) -> Values:

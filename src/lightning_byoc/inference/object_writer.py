@@ -18,23 +18,33 @@ from lightning import LightningDataModule
 from torch import Tensor, nn
 
 from lightning_byoc.compat.attributes import TENSOR_HOOKS
-from lightning_byoc.compat.modules import base_name, before_compiling, is_hook_table, module_state, own_class
+from lightning_byoc.compat.modules import (
+    base_name,
+    before_compiling,
+    is_hook_table,
+    module_state,
+    own_class,
+    unwrapped_hook,
+)
 from lightning_byoc.inference import rebuild
 from lightning_byoc.inference.code_writer import CODE, CodeWriter
 from lightning_byoc.inference.left_out import LeftOut
 from lightning_byoc.inference.model_secrets import Secrets
 from lightning_byoc.inference.records import Records
+from lightning_byoc.runtime.user_modules import is_users_module
 from lightning_byoc.snapshot.arrays import is_dense
 from lightning_byoc.snapshot.inner_state import reduced
-from lightning_byoc.snapshot.kinds import LOCKS, Kind, kind_of
+from lightning_byoc.snapshot.kinds import LOCKS
 from lightning_byoc.snapshot.writer import Raw, Writer, is_handle
 
+DATA_MODULE = "the data module"
 ELSEWHERE = "absolute-path"
 _PROTOCOL = 3
 # A larger dict is a table, such as a vocabulary, whose keys are no names.
 _NAMED_ITEMS = 200
 _PLAIN = {bool, float, bytes, type(None)}
 _VIEWS = (KeysView, ValuesView, ItemsView)
+_SPLITTING = ("torch.distributed.fsdp.", "torch.distributed._composable.")
 _END_OF_KEPT = object()
 
 
@@ -99,10 +109,12 @@ class ObjectWriter(Writer):
     def note_names(self, items: Iterable[tuple[Any, Any]]) -> None:
         for key, value in items:
             if type(key) is str:
-                self._names.setdefault(id(value), (key, value))
+                self._names[id(value)] = key, value
                 self._secrets.look_at(key, value)
 
     def _name_of(self, value: Any) -> str:
+        if isinstance(value, LightningDataModule):
+            return DATA_MODULE
         return self._names.get(id(value), [f"a {type(value).__name__}"])[0]
 
     def _record(self, value: Any) -> Any:
@@ -233,14 +245,14 @@ def _without_the_job(name: str, value: Any) -> Any:
 
 def _is_jobs(value: Any) -> bool:
     """A hook or a wrapper that the container, or the splitting of the model, has added."""
-    value = value.func if type(value) is partial else value
-    if type(value) is MethodType:
-        value = value.__func__
-    elif type(value) is not FunctionType or before_compiling(value):
+    value = unwrapped_hook(value.func if type(value) is partial else value)
+    function = value.__func__ if type(value) is MethodType else value
+    if type(function) is not FunctionType:
         return False
-    module = str(getattr(value, "__globals__", {}).get("__name__"))
-    is_splitting = module.startswith(("torch.distributed.fsdp", "torch.distributed._composable"))
-    return kind_of(value) is Kind.HANDLE and (is_splitting or module.startswith("lightning_byoc."))
+    home, module = function.__globals__.get("__name__"), function.__module__
+    return f"{module}.".startswith(_SPLITTING) or (
+        str(home).startswith("lightning_byoc.") and not is_users_module(home)
+    )
 
 
 def _encoded(text: str) -> bytes:

@@ -74,7 +74,7 @@ class StoredContent:
         return self._part("model")[0] if self._config["code"]["has_object"] else None
 
     def data_module(self) -> Any:
-        return self._part("model")[1] if self._config["code"]["has_object"] else None
+        return self._part("model")[1]
 
     def model_class(self) -> Any:
         return self._class_of("model_class")

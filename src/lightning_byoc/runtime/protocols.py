@@ -11,8 +11,6 @@ class JobStrategy(Protocol):
 
     # Whether each rank holds only a part of the weights and of the optimizer's state.
     splits_model: bool
-    # The arguments and the keywords of one call of the model, with which the export is checked.
-    example_input: Any
 
     @property
     def has_replicas(self) -> bool:

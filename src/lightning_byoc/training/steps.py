@@ -1,7 +1,7 @@
 """What the job adds to any strategy, the script's own for one device included."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,9 +10,7 @@ from lightning.pytorch.trainer.states import RunningStage, TrainerStatus
 from torch import Tensor
 
 from lightning_byoc.checkpoints.reparametrization import fit_to
-from lightning_byoc.checkpoints.serialization import Unsaveable, from_plain, to_plain
-from lightning_byoc.checkpoints.staging import copy_to_cpu, weights_on_cpu
-from lightning_byoc.compat.patching import patch_method
+from lightning_byoc.checkpoints.staging import weights_on_cpu
 from lightning_byoc.compat.trainer import BEFORE_SETUP
 from lightning_byoc.data.job_loaders import JobLoaders
 from lightning_byoc.runtime.distributed import DistContext
@@ -24,10 +22,8 @@ from lightning_byoc.training.metrics import MetricAggregator
 
 class JobSteps(Strategy):
     splits_model = False
-    example_input: Any = None
     _settings: Settings
     _metrics: MetricAggregator
-    _watched_stages: frozenset[Any] = frozenset()
 
     @property
     def _module(self) -> Any:
@@ -123,29 +119,7 @@ class JobSteps(Strategy):
         return self._run_step(step, *args, **kwargs)
 
     def _run_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self._metrics.trainer.state.stage in self._watched_stages and not self._metrics.may_be_filler:
+        if not self._metrics.may_be_filler:
             return step(*args, **kwargs)
-        with self._metrics.ignoring_filler(), self._watching_forward():
+        with self._metrics.ignoring_filler():
             return step(*args, **kwargs)
-
-    @contextmanager
-    def _watching_forward(self) -> Iterator[None]:
-        """Keep what the model is called with in the first step of training, or else of validation."""
-        stage = self._module.trainer.state.stage
-        model = self._module
-        is_watched, self._watched_stages = stage in self._watched_stages, self._watched_stages | {stage}
-        if is_watched or self.example_input or self.splits_model or self._settings.compile:
-            yield
-            return
-
-        forward = model.forward
-
-        def watching(*arguments: Any, **keywords: Any) -> Any:
-            with suppress(Unsaveable):
-                self.example_input = self.example_input or from_plain(
-                    to_plain((arguments, keywords), snapshot=copy_to_cpu)
-                )
-            return forward(*arguments, **keywords)
-
-        with patch_method(model, "forward", watching):
-            yield
