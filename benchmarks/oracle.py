@@ -14,14 +14,16 @@ from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
-from support.oracle import FailsUnderStock, Verdict, judge, judge_restarts, shrink
+from support.oracle import FailsUnderStock, Verdict, judge, judge_export, judge_restarts, shrink
 from support.programs import Program
 
 
 def try_seed(options: argparse.Namespace, seed: int) -> tuple[Any, Any]:
-    program = Program.from_seed(seed, options.restarts)
+    program = Program.from_seed(seed, options.restarts or (options.export and seed % 2 == 1))
 
     def judge_it(program: Any, earlier: Any = None) -> Any:
+        if options.export:
+            return judge_export(program, seed)
         if options.restarts:
             return judge_restarts(program, seed)
         return judge(program, earlier and [earlier.cluster], options.release)
@@ -43,6 +45,9 @@ def main() -> None:
     parser.add_argument("--at-once", type=int, default=os.cpu_count())
     parser.add_argument("--shrink", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--restarts", action="store_true", help="compare with an undisturbed job instead")
+    parser.add_argument(
+        "--export", action="store_true", help="compare the outputs of the loaded export instead"
+    )
     parser.add_argument("--release", type=Path, help="another checkout, to run in place of this one")
     parser.add_argument("--keep", type=Path, help="a folder for the programs that differ")
     options = parser.parse_args()
@@ -60,7 +65,7 @@ def main() -> None:
                 if options.keep:
                     options.keep.mkdir(parents=True, exist_ok=True)
                     (options.keep / f"seed-{seed}.py").write_text(program.source)
-    peer = "an undisturbed job's" if options.restarts else "the stock"
+    peer = "an undisturbed job's" if options.restarts else "their own" if options.export else "the stock"
     more = (
         f"they resumed {counts['resumed']} times" if options.restarts else f"{counts['whole']} trained whole"
     )

@@ -37,7 +37,7 @@ def test_two_hosts_train_on_the_sample_and_the_regexes_read_what_metrics_csv_hol
     shown = run(*BYOC, "rehearse", "--hosts", 2, "--epochs", 2, cwd=tmp_path).stdout
     (output,) = tmp_path.glob("runs/*")
     with tarfile.open(output / "model.tar.gz") as model, tarfile.open(output / "output.tar.gz") as data:
-        assert model.getnames() == ["config.json", "model.safetensors"]
+        assert model.getnames() == ["LOADING.md", "config.json", "model.safetensors", "state.pt"]
         assert [name for name in data.getnames() if not name.startswith("tensorboard/")] == [
             "loss.png", "metrics.csv", "reconstructions.png", "report.html"
         ]  # fmt: skip

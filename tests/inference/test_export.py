@@ -70,7 +70,7 @@ def test_all_that_a_checkpoint_restores_reaches_load_model_predict_and_the_endpo
     predictions = job({"task": "predict"}, channels={"model": done.model_dir}).succeed().predictions
     assert [record["prediction"] for record in predictions] == [100.5] * 3
     with serving(done.model_dir) as endpoint:
-        assert endpoint.predict([[0, 0, 0, 0]]) == [pytest.approx(100 + model.net(torch.zeros(4)).item())]
+        assert endpoint.predict([[0, 0, 0, 0]]) == [100.5]
 
 
 def test_task_test_repeats_the_best_score_of_an_averaged_model(job, tmp_path):
@@ -80,9 +80,8 @@ def test_task_test_repeats_the_best_score_of_an_averaged_model(job, tmp_path):
     assert again.metrics[0]["test_loss"] == pytest.approx(done.config["best_score"], rel=1e-6)
 
 
-def test_a_model_that_loads_differently_gets_a_warning(job):
-    (warning,) = job(case("ForgetsItsOffset", epochs=1)).succeed().warnings
-    assert "the exported model gives other outputs" in warning
+def test_a_recipes_model_keeps_what_its_hooks_have_set(job):
+    assert load_model(job(case("ForgetsItsOffset", epochs=1)).succeed().model_dir).offset == 1
 
 
 def test_what_cannot_be_saved_is_found_before_the_first_step(job):

@@ -7,7 +7,7 @@ from importlib import metadata
 
 import pytest
 
-from lightning_byoc.launch import requirements
+from lightning_byoc.sagemaker import requirements
 from support import RECIPES
 
 pytestmark = pytest.mark.slow
@@ -73,5 +73,7 @@ def test_torchaudio_gets_the_version_and_the_cuda_of_torch(tmp_path, monkeypatch
     monkeypatch.setattr(os, "environ", os.environ | {})
     monkeypatch.setattr(requirements, "_TORCH_INDEX", (tmp_path / "index").as_uri())
     monkeypatch.setattr(metadata, "version", {"torch": "2.7.1+cu118", "torchvision": "0.22.1+cu118"}.get)
-    packages = requirements.install_requirements(tmp_path / "environment", may_replace_lightning=False)
+    packages = requirements.install_requirements(
+        tmp_path, tmp_path / "environment", may_replace_lightning=False
+    )
     assert [it.version for it in metadata.distributions(path=[str(packages)])] == ["2.7.1+cu118"]

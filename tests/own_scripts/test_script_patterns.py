@@ -12,7 +12,6 @@ from shapes import Points, Regressor, points
 from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_byoc import load_model
-from lightning_byoc.sagemaker.failure import JobError
 from support import SCRIPTS
 from support.jobs import assert_same_result, script
 
@@ -63,7 +62,7 @@ def test_each_of_several_fits_resumes_on_its_own(job):
 
 def test_a_file_that_is_deleted_after_its_listing_is_named_and_the_rest_is_kept(job):
     done = job(script("cases.py deletes_files_as_they_are_copied")).succeed()
-    assert "habits.py" in {Path(warning.split()[1]).name for warning in done.warnings}
+    assert "command_line.py" in {Path(warning.split()[1]).name for warning in done.warnings}
     assert done.config["finished"] and (done.data_dir / "notes.txt").read_text() == "kept"
     assert any(b"kept" in it.read_bytes() for it in (done.hosts[0].checkpoints / "script-files").iterdir())
 
@@ -120,13 +119,11 @@ def test_the_scripts_tracker_goes_on_with_its_run(job, tmp_path, monkeypatch):
     assert sorted(it.step for it in client.get_metric_history(run.info.run_id, "step_loss")) == list(range(8))
 
 
-def test_an_argument_that_cannot_be_saved_is_named_and_can_be_given(job):
+def test_an_argument_that_is_a_function_is_exported_and_can_be_replaced(job):
     done = job(script("cases.py with_a_function")).succeed()
-    assert any("the weights are exported" in it and "'optimizer' (a function)" in it for it in done.warnings)
-    with pytest.raises(JobError, match="'optimizer'"):
-        load_model(done.model_dir)
     weights = load_file(done.model_dir / "model.safetensors")
-    torch.testing.assert_close(load_model(done.model_dir, optimizer=None).state_dict(), weights)
+    for model in (load_model(done.model_dir), load_model(done.model_dir, optimizer=None)):
+        torch.testing.assert_close(model.state_dict(), weights)
 
 
 def test_threads_finish_and_the_scripts_own_model_files_stay(job):

@@ -192,7 +192,7 @@ def deletes_files_as_they_are_copied():
 
     def delete_first(event, arguments):
         is_read = event == "shutil.copyfile" or (event == "open" and arguments[1] == "r")
-        if is_read and Path(str(arguments[0])).name in ("scratch.tmp", "habits.py") and trained:
+        if is_read and Path(str(arguments[0])).name == "scratch.tmp" and trained:
             Path(arguments[0]).unlink(missing_ok=True)
 
     def write(*_):

@@ -20,6 +20,18 @@ TOLERANCE = 2e-5
 # The numbers of hosts and of processes on each.
 CLUSTERS = ((1, 1), (2, 1), (3, 1))
 TWO_PROCESSES = (1, 2)
+_OUTPUTS = """
+torch.manual_seed(0)
+if getattr(model, "global_rank", 0) == 0:
+    print("RESULT", json.dumps(model.eval()(torch.linspace(-2, 2, 20).view(5, 4)).tolist()), flush=True)
+"""
+_OWN_OUTPUTS = f"""
+keeper = trainer.checkpoint_callback
+if keeper and keeper.monitor and keeper.best_model_path and trainer.is_global_zero:
+    model.load_state_dict(torch.load(keeper.best_model_path, weights_only=False)["state_dict"]){_OUTPUTS}"""
+_LOADED_OUTPUTS = f"""
+import json, sys, torch, lightning_byoc
+model = lightning_byoc.load_model(sys.argv[1]){_OUTPUTS}"""
 
 
 @dataclass(frozen=True)
@@ -139,6 +151,29 @@ def judge(program, clusters=None, release=None):
                 if found := difference(result, stock):
                     return Verdict("silent", cluster, found)
     return Verdict("same", ran_whole=ran_whole)
+
+
+def judge_export(program, seed):
+    """Whether a new process gets, from the job's export, the outputs that the script's own model gives."""
+    hosts = random.Random(seed).choice([1, 2])
+    with tempfile.TemporaryDirectory() as scratch:
+        (folder := Path(scratch, "source")).mkdir()
+        (folder / "script.py").write_text(program.source.replace('f"RESULT ', 'f"SEEN ') + _OWN_OUTPUTS)
+        asked = {"lightning-command": f"script.py {GLOBAL_BATCH // hosts} {hosts}", "stall-timeout": 30}
+        job = Job(Path(scratch, "job"), asked | {"sagemaker_submit_directory": folder}, hosts)
+        try:
+            statuses = job.start().wait()
+        finally:
+            job.kill()
+        if any(statuses):
+            run_stock(folder, GLOBAL_BATCH // hosts, hosts, ranks=hosts * program.is_ddp)
+            return Verdict("refused", (hosts, 1), _failure_in(job.log))
+        (folder / "script.py").write_text(_LOADED_OUTPUTS)
+        try:
+            found = difference(run_stock(folder, job.model_dir), results_in(job.log)[0])
+        except FailsUnderStock as error:
+            found = f"the export does not load: {str(error)[-300:]}"
+    return Verdict("silent", (hosts, 1), found) if found else Verdict("same")
 
 
 def random_interruptions(program, dice):

@@ -1,0 +1,136 @@
+"""`trainer.predict` under stock Lightning, `task=predict` and the endpoint agree on each record."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+
+from support.exports import Project, assert_equal
+from support.server import serving
+
+RECORDS = torch.linspace(-1, 1, 12).view(3, 4).tolist()
+HOOKS = """
+class Model(Base):
+    def on_after_batch_transfer(self, batch, _):
+        x, y = batch
+        return (x + 1 if self.trainer.training else x) / 2, y
+
+    def predict_step(self, batch, batch_idx):
+        x, _ = batch
+        return {"dollars": self(x)[:, 0] * self.trainer.datamodule.price}
+
+    def test_step(self, batch):
+        self.log("error", (self(batch[0]) - batch[1]).abs().mean())
+
+class Data(L.LightningDataModule):
+    def __init__(self, root):
+        super().__init__()
+        self.root = root
+
+    def setup(self, stage):
+        self.price = 1000 if stage == "fit" else self.price
+
+    def on_before_batch_transfer(self, batch, _):
+        return [batch[0] * 3, batch[1]]
+
+    def train_dataloader(self):
+        x = torch.tensor(json.loads((Path(folder_of(self.root)) / "records.json").read_text()))
+        return DataLoader(TensorDataset(x, x.sum(1, keepdim=True)), batch_size=8)
+
+    test_dataloader = predict_dataloader = train_dataloader
+
+def folder_of(root):
+    return root["folder"] if isinstance(root, dict) else root
+
+model, data, trainer = Model(), Data(ROOT), make_trainer()
+trainer.fit(model, data)
+if sys.argv[1:]:
+    data.root = sys.argv[1]
+    report([trainer.predict(model, data)[0]["dollars"], trainer.test(model, data, verbose=False)[0]["error"]])
+"""
+TRAINING = {"data/records.json": json.dumps(np.sin(np.arange(160)).reshape(40, 4).tolist())}
+
+
+@pytest.fixture
+def new_records(tmp_path):
+    (folder := tmp_path / "new").mkdir()
+    (folder / "records.json").write_text(json.dumps(RECORDS))
+    return folder
+
+
+@pytest.mark.parametrize("root", ["'data'", "{'folder': 'data'}"], ids=["argument", "configuration"])
+def test_every_way_to_score_goes_through_the_hooks_and_predict_step(job, tmp_path, new_records, root):
+    project = Project(tmp_path, HOOKS.replace("ROOT", root), TRAINING)
+    (dollars, error), model = project.stock(new_records), job(project.asked()).succeed().model_dir
+    predicted = job({"task": "predict"}, 2, {"model": model, "predict": new_records}).succeed().predictions
+    assert_equal([it["dollars"] for it in predicted], dollars)
+    tested = job({"task": "test"}, 1, {"model": model, "test": new_records}).succeed()
+    assert_equal(tested.metrics[0]["error"], error)
+    with serving(model, SAGEMAKER_BATCH="true") as endpoint:
+        assert_equal([it["dollars"] for it in endpoint.predict(RECORDS)], dollars)
+        lines = "\n".join(map(json.dumps, RECORDS)).encode()
+        assert_equal([it["dollars"] for it in endpoint.predict(lines)], dollars)
+
+
+def test_a_job_that_cannot_tell_where_the_channel_goes_says_what_to_set(job, tmp_path, new_records):
+    code = HOOKS.replace("self, root)", "self, root, spare)").replace("Data(ROOT)", "Data('data', 'spare')")
+    project = Project(tmp_path, code, TRAINING | {"spare/notes.txt": ""})
+    channels = {"model": job(project.asked()).succeed().model_dir, "predict": new_records}
+    # With the project sent again, its own data is there to be read.
+    assert "set the hyperparameter data.root or data.spare to predict" in (
+        job(project.asked(task="predict"), 1, channels).fail()
+    )
+    predicted = job({"task": "predict", "data.root": "predict"}, 1, channels).succeed().predictions
+    assert_equal([it["dollars"] for it in predicted], project.stock(new_records)[0])
+
+
+def test_a_model_without_a_loader_scores_the_channels_files(job, tmp_path):
+    code = """
+class Model(Base):
+    def predict_step(self, batch):
+        return self(batch[0])[:, 0] * 10
+
+model = Model()
+make_trainer().fit(model, loader)
+report(model.predict_step([PROBE]))
+"""
+    project = Project(tmp_path, code)
+    (folder := tmp_path / "new").mkdir()
+    (folder / "a.csv").write_text("w,x,y,z\n" + "".join(",".join(map(str, it)) + "\n" for it in RECORDS))
+    (folder / "b.json").write_text(json.dumps(RECORDS))
+    np.save(folder / "c.npy", RECORDS)
+    channels = {"model": job(project.asked()).succeed().model_dir, "predict": folder}
+    lines = sorted(job({"task": "predict"}, 2, channels).succeed().predictions, key=lambda it: it["source"])
+    assert [(it["source"], it["index"]) for it in lines] == [
+        (name, index) for name in ("a.csv", "b.json", "c.npy") for index in range(3)
+    ]
+    assert_equal([it["prediction"] for it in lines], project.stock() * 3)
+    assert "needs a test_step" in job({"task": "test"}, 1, channels).fail()
+
+
+def test_the_types_of_the_inputs_are_those_of_training(job, tmp_path):
+    code = """
+class Model(Base):
+    def __init__(self):
+        super().__init__()
+        self.kinds = nn.Embedding(3, 1)
+
+    def training_step(self, batch, _):
+        return (self.predict_step(batch) - batch["label"]).square().mean()
+
+    def predict_step(self, batch):
+        return (self.net(batch["counts"]) + self.kinds(batch["kind"]))[:, 0] + len(batch["note"][0])
+
+records = [{"counts": x, "kind": n % 3, "note": "ab", "label": x.sum()} for n, x in enumerate(features)]
+model = Model()
+make_trainer().fit(model, DataLoader(records, 8))
+batch = {"counts": torch.tensor([[1.0, 2, 3, 4]]), "kind": torch.tensor([2]), "note": ["abc"]}
+report(model.predict_step(batch))
+"""
+    project, record = Project(tmp_path, code), {"counts": [1, 2, 3, 4], "kind": 2.0, "note": "abc"}
+    with serving(job(project.asked()).succeed().model_dir) as endpoint:
+        assert_equal(endpoint.predict([record]), project.stock())
+        for wrong, cause in [(record | {"kind": 1.5}, b"was int64"), ([1, 2, 3, 4], b"with the keys")]:
+            status, body = endpoint.invoke([wrong])
+            assert status == 400 and cause in body
