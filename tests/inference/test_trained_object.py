@@ -223,8 +223,14 @@ report(torch.cat(trainer.predict(model, DataLoader(PROBE, 2))))
 model.threshold, model.net[2] = 100, nn.Identity()
 """
 COPIED_TRAINER = """
+import tempfile
 model = Base()
-copy.deepcopy(make_trainer()).fit(model, loader)
+trainer = copy.deepcopy(make_trainer())
+trainer.fit(model, loader)
+with tempfile.NamedTemporaryFile() as file:
+    trainer.save_checkpoint(file.name)
+    assert torch.load(file.name)["global_step"]
+    make_trainer().fit(Base(), DataLoader([]), ckpt_path=file.name)
 report(model(PROBE))
 """
 
@@ -271,7 +277,7 @@ def test_a_load_runs_none_of_the_projects_own_work(job, tmp_path):
     }
 
 
-def test_a_copy_of_a_trainer_fits_on_two_hosts(job, tmp_path):
+def test_a_copy_of_a_trainer_fits_on_two_hosts_and_is_saved_and_restored(job, tmp_path):
     project = Project(tmp_path, COPIED_TRAINER)
     stock = Project(tmp_path / "stock", "loader = DataLoader(loader.dataset, 16)" + COPIED_TRAINER).stock()
     assert_equal(in_a_new_process(export_of(job, project, hosts=2).model_dir), stock)

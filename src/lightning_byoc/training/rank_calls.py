@@ -1,18 +1,21 @@
 """What Lightning and the user's code ask of the other ranks through the strategy."""
 
 import sys
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.trainer.states import TrainerStatus
 from torch import Tensor
 
 from lightning_byoc.compat.trainer import ROUTINE_BARRIERS
 from lightning_byoc.runtime.collectives import meet, package_of, users_line
 from lightning_byoc.runtime.distributed import Written
 from lightning_byoc.runtime.lessons import Lesson
+from lightning_byoc.sagemaker.archives import version_of
 from lightning_byoc.training.steps import JobSteps
 
 
@@ -78,6 +81,15 @@ class RankCalls(JobSteps, DDPStrategy):
         """Code that has counted the ranks expects a part from each. Other code expects its own."""
         if self._ranks.acts_as_one_device and (sync_grads or self._ranks.peers.were_counted):
             self._ranks.peers.lessons.learn(Lesson.KNOWS_RANKS, f"{users_line()} calls {call}.")
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        """A rank that repeats the first one's lines may have named a temporary file of its own."""
+        super().save_checkpoint(checkpoint, filepath, storage_options)
+        is_between_calls = self._module.trainer.state.status is not TrainerStatus.RUNNING
+        if self._ranks.repeats_first_rank and is_between_calls and "://" not in str(filepath):
+            version = version_of(Path(filepath))
+            if not (version and version.size):
+                self.checkpoint_io.save_checkpoint(checkpoint, filepath, storage_options)
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         """Hosts share no disk, so a file that rank 0 wrote is sent to the ranks that lack it."""

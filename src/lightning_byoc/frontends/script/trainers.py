@@ -185,7 +185,10 @@ class ScriptTrainers:
                 raise
             finally:
                 meetings.is_in_call = False
-            if fits:
+            # Some libraries load a saved Trainer by fitting it on no data.
+            if fits and earlier and ckpt_path and not trainer.num_training_batches:
+                self.export = earlier
+            elif fits:
                 self._end_fit(run, files)
             elif self.export and not compat.is_tuning(trainer):
                 self.export.follow(run, has_loaded_a_checkpoint=ckpt_path is not None)
