@@ -116,3 +116,21 @@ del words.login
     done = job(project.asked(*arguments), variables={"WANDB_API_KEY": "FAKE-secret-variable-0000"}).succeed()
     assert holders(done.model_dir, b"FAKE-secret") == []
     assert_equal(in_a_new_process(done.model_dir), project.stock(*arguments))
+
+
+def test_a_teacher_that_only_training_calls_is_not_exported(job, tmp_path):
+    code = """
+teacher = nn.Linear(4, 1)
+nn.init.constant_(teacher.weight, 0.3125)
+
+class Model(Base):
+    def training_step(self, batch, _):
+        target = teacher(batch[0]).detach()
+        return (self(batch[0].double().float()) - target).square().mean()
+
+model = Model()
+"""
+    project = Project(tmp_path, code + FIT)
+    done = job(project.asked()).succeed()
+    assert_equal(in_a_new_process(done.model_dir), project.stock())
+    assert holders(done.model_dir, struct.pack("<4f", *[0.3125] * 4)) == []

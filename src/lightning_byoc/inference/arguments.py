@@ -6,6 +6,8 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path, PurePath
 from typing import Any
 
+from torch import nn
+
 from lightning_byoc.compat.modules import saved_hyperparameters
 from lightning_byoc.inference.construction import CONSTRUCTORS, unknown_arguments, with_objects_for_names
 from lightning_byoc.inference.left_out import LeftOut
@@ -46,7 +48,8 @@ def to_store(owner: Any, arguments: Mapping[str, Any], records: Records, in_mode
 
 
 def without_data(value: Any, name: str, records: Records, in_model: Collection[int] = ()) -> Any:
-    if records.holds(value) or (is_bulk(value) and id(value) not in in_model):
+    is_large = is_bulk(value) or isinstance(value, nn.Module)
+    if records.holds(value) or (is_large and id(value) not in in_model):
         return LeftOut(name)
     if id(value) in in_model or type(value) not in (dict, list, tuple):
         return value

@@ -40,6 +40,9 @@ class Capture:
     files: dict[str, Path]
     # The name and the value of each record that is left out, by its number.
     left_out: dict[int, tuple[str, Any]]
+    # What no pickle can hold, by its number.
+    handles: dict[int, Any]
+    # What the model may open in its job, by the name that it would have in `code/`.
     paths: dict[str, str]
     has_secrets: bool
 
@@ -87,7 +90,7 @@ def capture(
     how = {"has_object": has_object, "is_imported": False, "is_built": False, "reads_files": bool(settings)}
     config = _describe(spec, given, records, secrets) | {
         "code": code.section() | how,
-        "lost": sorted({*writer.lost}),
+        "lost": sorted({name for name, _ in writer.lost}),
         "versions": _versions(writer),
     }
     hyperparameters = _shown(checkpoint.get("hyper_parameters", {}), records, secrets)
@@ -97,7 +100,9 @@ def capture(
         "checkpoint": checkpoint | {"hyper_parameters": hyperparameters},
     }
     left_out = {number: (name, value) for number, name, value in writer.left_out.values()}
-    return Capture(state, config, settings | code.files, left_out, writer.paths, secrets.has_masked)
+    handles = {-number: value for number, (_, value) in enumerate(writer.lost, 1)}
+    paths = writer.paths | {f"{Path(name).parent}/.": str(file.parent) for name, file in spec.files.items()}
+    return Capture(state, config, settings | code.files, left_out, handles, paths, secrets.has_masked)
 
 
 def _write_parts(

@@ -10,6 +10,7 @@ from lightning_byoc.inference.examination import Examination, examine, tree_of
 from lightning_byoc.inference.expected import read_expected
 from lightning_byoc.inference.load import ExportedModel
 from lightning_byoc.inference.sandbox import Sandbox
+from lightning_byoc.inference.side_effects import without_side_effects
 from lightning_byoc.inference.stored_content import Place, StoredContent
 from lightning_byoc.runtime.check_request import Attempt, CheckRequest, Verdict
 from lightning_byoc.runtime.workspace import Workspace
@@ -27,7 +28,8 @@ def load_cleanly(request: CheckRequest, attempt: Attempt, workspace: Workspace) 
     alias_old_names()
     sandbox.enter()
     try:
-        problem = _compare(request, folder, workspace.scratch, sandbox)
+        with without_side_effects(), sandbox.watching():
+            problem = _compare(request, folder, workspace.scratch, sandbox)
     except Exception as error:
         cause = str(error) if isinstance(error, JobError) else f"{type(error).__name__}: {error}"
         problem = f"does not load: {cause.removeprefix('the model cannot be loaded: ')}"
@@ -55,7 +57,7 @@ def _compare(request: CheckRequest, folder: Path, scratch: Path, sandbox: Sandbo
         exported = ExportedModel(folder, Place(request.device), has_weights=request.is_final)
         model = exported.load()
         assert isinstance(exported.content, StoredContent)
-        with sandbox.suspended():
+        with sandbox.watching(False):
             trained, examples = read_expected(request, scratch, exported.content.code)
         if not (examples or trained.weights):
             return Examination(tree_of(model)), trained

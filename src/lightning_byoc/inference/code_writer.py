@@ -9,6 +9,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from lightning import LightningDataModule, LightningModule
+from torch import nn
 
 from lightning_byoc.inference import rebuild
 from lightning_byoc.inference.definitions import (
@@ -19,6 +20,7 @@ from lightning_byoc.inference.definitions import (
     statements_defining,
 )
 from lightning_byoc.inference.model_code import Binding, with_decorators
+from lightning_byoc.inference.records import is_bulk
 from lightning_byoc.runtime.user_modules import is_users_module
 from lightning_byoc.snapshot.parts import Parts, attributes_of
 from lightning_byoc.snapshot.writer import class_recipe, function_recipe
@@ -32,6 +34,7 @@ _BEFORE_TRAINING = {
     *("__init__", "prepare_data", "train_dataloader", "val_dataloader"),
     *("configure_optimizers", "configure_callbacks"),
 }
+_IN_TRAINING = ("training_step", "on_train_", "on_fit_")
 
 
 class CodeWriter:
@@ -111,13 +114,19 @@ class CodeWriter:
         needs += tuple(it for it in types if isinstance(it[2], ModuleType) or "typing" in _module_of(it[2]))
         is_model = isinstance(value, type) and issubclass(value, LightningModule | LightningDataModule)
         early = [it for it in functions if is_model and it.co_name in _BEFORE_TRAINING]
-        later = [inner for it in functions if it not in early for inner in code_within(it)]
+        training = [it for it in functions if is_model and it.co_name.startswith(_IN_TRAINING)]
+        later = [inner for it in functions if it not in (*early, *training) for inner in code_within(it)]
         bindings = (*self._bindings(module, later), *(it for it in types if self.is_users(it[2])))
         for binding in self._bindings(module, [inner for it in early for inner in code_within(it)]):
             if isinstance(binding[2], ModuleType | type | FunctionType):
                 bindings += (binding,)
             else:
                 self.for_building.append(binding)
+        for binding in self._bindings(module, [inner for it in training for inner in code_within(it)]):
+            if isinstance(binding[2], nn.Module) or is_bulk(binding[2]):  # such as a teacher
+                self.for_building.append(binding)
+            else:
+                bindings += (binding,)
         arguments = CODE, self.name_of(module), name, number, kept, needs
         return rebuild.define, arguments, (CODE, bindings, _changeable(value)), None, None, rebuild.complete
 

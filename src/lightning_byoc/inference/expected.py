@@ -1,7 +1,6 @@
 """What the clean process gets besides the export: some batches, and what the trained model made of them."""
 
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +26,6 @@ def write_expected(
     content = {
         "objects": [*map(copy_to_cpu, writer.finish())],
         "modules": {name: str(code.files[place]) for name, place in code.section()["modules"].items()},
-        "paths": writer.paths,
         "matmul_precision": _matmul_precision(),
     }
     torch.serialization.save(content, _file(request, scratch))
@@ -40,13 +38,12 @@ def read_expected(
     content = torch.load(_file(request, scratch), weights_only=True)
     torch.set_float32_matmul_precision(content["matmul_precision"])
     code.add_modules(content["modules"])
-    locate = partial(_located, content["paths"])
-    trained, examples = ObjectReader(content["objects"], code, {}, request.device, locate, {}).load_at(0)
+    trained, examples = ObjectReader(content["objects"], code, {}, request.device, _as_it_was, {}).load_at(0)
     return Examination(**trained), examples
 
 
-def _located(paths: dict[str, str], name: str, _is_jobs: bool) -> str:
-    return paths[name]
+def _as_it_was(_name: str, original: str, _is_jobs: bool) -> str:
+    return original
 
 
 def _matmul_precision() -> str:

@@ -22,6 +22,7 @@ from lightning_byoc.inference.inputs import parts_of
 from lightning_byoc.inference.load import load_weights, with_usual_precision
 from lightning_byoc.inference.needed_records import Twins
 from lightning_byoc.inference.records import Records
+from lightning_byoc.inference.scorer import defines
 from lightning_byoc.inference.side_effects import without_side_effects
 from lightning_byoc.inference.spec import ModelSpec
 from lightning_byoc.inference.weights_file import write_weights
@@ -107,7 +108,7 @@ class Exporter:
             write_description(self._folder, self._captured, self._rest, self._config | {"batch": parts})
 
     def _capture(self) -> Capture:
-        records = Records(self._loaders, self.spec.data, self._batches)
+        records = Records(self._loaders, self.spec.data, self._batches, not self._run.strategy.splits_model)
         self._samples = records.training_size
         with outside_a_job():
             return capture(self.spec, self._weights, self._state, records, self._kept)
@@ -140,6 +141,8 @@ class Exporter:
 
     def _examine(self, examples: dict[str, Any]) -> Examination | None:
         spec, twins = self.spec, Twins(self._folder, self._device, examples)
+        if defines(spec.model, "forward") and "train" in examples:
+            examples["forward"] = twins.call_of_forward(self._captured)
         # The script may have gone on to change its model, which then says nothing about the export.
         if not self._capture().has_the_objects_of(self._captured):
             return twins.examine(self._captured, self._captured.left_out.keys())
@@ -147,9 +150,12 @@ class Exporter:
             self._kept |= needed
             self.capture()
         assert self._weights is not None
-        if self._config["restores"]:
-            restore_model_state(spec.model, self._state, self._weights)
-        load_weights(spec.model, self._weights)
+        try:
+            if self._config["restores"]:
+                restore_model_state(spec.model, self._state, self._weights)
+            load_weights(spec.model, self._weights)
+        except Exception:  # the clean process meets the same error, and names it
+            return None
         model = with_usual_precision(spec.model, spec.precision).to(self._device)
         result = examine(model, spec.data, examples, self._captured.config)
         model.cpu()

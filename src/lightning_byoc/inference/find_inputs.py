@@ -24,7 +24,7 @@ Values = dict[Part, Any]
 
 
 def find_inputs(scorer: Scorer, examples: Mapping[str, Any]) -> tuple[Inputs, list[Any]] | None:
-    """With the answers for some records. `examples` are real batches, by their stage."""
+    """With some records' answers. `examples` are real batches by their stage, and `call_of_forward`."""
     for inputs, values in _candidates(scorer, examples):
         if (answers := _try(scorer, inputs, _needed(inputs, values), values)) is not None:
             return _with_uses(scorer, inputs, values, answers), answers
@@ -42,8 +42,7 @@ def answers_for(scorer: Scorer, inputs: Inputs, examples: Mapping[str, Any]) -> 
 
 def _candidates(scorer: Scorer, examples: Mapping[str, Any]) -> Iterator[tuple[Inputs, Values]]:
     has_step = defines(scorer.model, "predict_step")
-    parameters = [*inspect.signature(scorer.model.forward).parameters.values()]
-    named = [it for it in parameters if it.kind in (it.POSITIONAL_OR_KEYWORD, it.KEYWORD_ONLY)]
+    named = _parameters_of_forward(scorer)
     names = [it.name for it in named]
     required = [it.name for it in named if it.default is it.empty] or names[:1]
 
@@ -62,7 +61,7 @@ def _candidates(scorer: Scorer, examples: Mapping[str, Any]) -> Iterator[tuple[I
 
     yield from for_step(examples.get("predict"))
     if not (has_step or scorer.has_hooks):
-        yield from for_forward(_call_of_forward(scorer, examples, names))
+        yield from for_forward(examples.get("forward"))
     for batch in (examples[it] for it in ("validate", "train", "test") if it in examples):
         yield from for_step(batch)
         yield from () if has_step else for_forward(batch)
@@ -71,26 +70,30 @@ def _candidates(scorer: Scorer, examples: Mapping[str, Any]) -> Iterator[tuple[I
             yield from for_step(batch[0])
         elif isinstance(batch, Mapping):
             yield from for_step(next(iter(batch.values()), None))
-    yield from for_step(next(iter(_call_of_forward(scorer, examples, names).values()), None))
+    yield from for_step(next(iter(examples.get("forward", {}).values()), None))
 
 
 class _Called(BaseException):
     pass
 
 
-def _call_of_forward(scorer: Scorer, examples: Mapping[str, Any], names: list[str]) -> dict[str, Any]:
+def call_of_forward(scorer: Scorer, batch: Any) -> dict[str, Any]:
     """What a training step gives `forward`, by name. The step ends there."""
-    model = scorer.model
+    model, names = scorer.model, [it.name for it in _parameters_of_forward(scorer)]
     call: dict[str, Any] = {}
 
     def note(*positional: Any, **keywords: Any) -> None:
         call.update(zip(names, positional, strict=False), **keywords)
         raise _Called
 
-    if "train" in examples and defines(model, "forward"):
-        with suppress(_Called, Exception), patch_method(model, "forward", note), torch.no_grad(), seeded(0):
-            call_step(model.training_step, scorer.transfer(copied(examples["train"])))
-    return call
+    with suppress(_Called, Exception), patch_method(model, "forward", note), torch.no_grad(), seeded(0):
+        call_step(model.training_step, scorer.transfer(copied(batch)))
+    return {name: copied(it, Tensor.cpu) for name, it in call.items() if any(parts_of(it))}
+
+
+def _parameters_of_forward(scorer: Scorer) -> list[inspect.Parameter]:
+    parameters = inspect.signature(scorer.model.forward).parameters.values()
+    return [it for it in parameters if it.kind in (it.POSITIONAL_OR_KEYWORD, it.KEYWORD_ONLY)]
 
 
 def _some_records(batch: Any, names: list[str]) -> Values:

@@ -66,7 +66,7 @@ class ExportedModel:
         model = self.content.trained_model()
         if model is None:
             model = self.build(self.content.model_class(), overrides, configures=sets_up)
-            if sets_up:
+            if sets_up and self._has_weights:
                 self.restore(model, is_new=True)
         else:
             if self._has_weights and sets_up and self.config["restores"]:

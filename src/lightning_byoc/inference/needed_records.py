@@ -1,14 +1,18 @@
 """Which records a model cannot predict without, as a search for nearest neighbours cannot."""
 
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
+from lightning import LightningModule
 
 from lightning_byoc.inference.capture import Capture
 from lightning_byoc.inference.examination import Examination, examine
+from lightning_byoc.inference.find_inputs import call_of_forward
 from lightning_byoc.inference.load import ExportedModel
+from lightning_byoc.inference.scorer import Scorer
 from lightning_byoc.inference.stored_content import Place
 
 
@@ -20,13 +24,24 @@ class Twins:
 
     def examine(self, captured: Capture, numbers: Collection[int]) -> Examination | None:
         """With the records of those numbers. None if it does not load."""
-        records = {number: captured.left_out[number][1] for number in numbers}
-        try:
-            exported = ExportedModel(self._folder, Place(self._device, paths=captured.paths, records=records))
-            model = exported.load().to(self._device)
-            return examine(model, exported.content.data_module(), self._examples, exported.config)
-        except Exception:
-            return None
+        with suppress(Exception):
+            return examine(*self._load(captured, numbers), self._examples, captured.config)
+        return None
+
+    def call_of_forward(self, captured: Capture) -> dict[str, Any]:
+        """It runs a part of a training step, which may change a model."""
+        with suppress(Exception):
+            scorer = Scorer(*self._load(captured, captured.left_out), captured.config)
+            return call_of_forward(scorer, self._examples["train"])
+        return {}
+
+    def _load(self, captured: Capture, numbers: Collection[int]) -> tuple[LightningModule, Any]:
+        records = captured.handles | {number: captured.left_out[number][1] for number in numbers}
+        exported = ExportedModel(self._folder, Place(self._device, is_in_its_job=True, records=records))
+        # Its code finds its files as it did in training.
+        modules = exported.config["code"]["modules"]
+        modules |= {name: str(captured.files[it]) for name, it in modules.items()}
+        return exported.load().to(self._device), exported.content.data_module()
 
     def needed_records(self, captured: Capture) -> set[str]:
         """Their names. Each is taken away in turn, and stays away if the model then does the same."""

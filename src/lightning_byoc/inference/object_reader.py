@@ -20,7 +20,7 @@ class ObjectReader(Reader):
         code: ModelCode,
         weights: StateDict | None,
         device: torch.device | str,
-        locate: Callable[[str, bool], str],
+        locate: Callable[[str, str, bool], str],
         records: Mapping[int, Any],
     ) -> None:
         """Without `weights`, the model has only its shape. `records` fill the places of those left out."""
@@ -38,8 +38,10 @@ class ObjectReader(Reader):
                 return id(module)
             case b"text", text:
                 return _decoded(text)
-            case b"path", name, is_jobs:
-                return self._locate(_decoded(name), is_jobs)
+            case b"lost", number:
+                return self._records.get(number)
+            case b"path", name, text, is_jobs:
+                return self._locate(_decoded(name), _decoded(text), is_jobs)
             case b"module", name:
                 return self._code.module(_decoded(name))
             case b"left out", number, name, empty:

@@ -38,7 +38,7 @@ from lightning_byoc.snapshot.kinds import LOCKS
 from lightning_byoc.snapshot.writer import Raw, Writer, is_handle
 
 DATA_MODULE = "the data module"
-ELSEWHERE = "absolute-path"
+_ELSEWHERE = "absolute-path"
 _PROTOCOL = 3
 # A larger dict is a table, such as a vocabulary, whose keys are no names.
 _NAMED_ITEMS = 200
@@ -51,6 +51,11 @@ _END_OF_KEPT = object()
 class _Weight(NamedTuple):
     name: str
     like: Tensor
+
+
+class _Lost(NamedTuple):
+    # Below zero, where no record's is.
+    number: int
 
 
 class ObjectWriter(Writer):
@@ -73,8 +78,8 @@ class ObjectWriter(Writer):
         self._depth_in_kept = 0
         # By `id`, each record's number, name and value.
         self.left_out: dict[int, tuple[int, str, Any]] = {}
-        # The names of what no pickle can hold, such as a connection. Each is None in the export.
-        self.lost: list[str] = []
+        # What no pickle can hold, such as a connection, with its name. Each is None in the export.
+        self.lost: list[tuple[str, Any]] = []
         # Each path of this host, by its name in a model.
         self.paths: dict[str, str] = {}
 
@@ -93,6 +98,8 @@ class ObjectWriter(Writer):
             return (b"code",)
         if cls is _Weight:
             return b"weight", _encoded(value.name), value.like.dtype, tuple(value.like.shape)
+        if cls is _Lost:
+            return b"lost", value.number
         if cls is Raw:
             return self._raw(value.tensor)
         if cls is torch.device and value.type not in ("cpu", "meta"):
@@ -144,11 +151,13 @@ class ObjectWriter(Writer):
         self.code.note_text(text)
         name = self._portable(text)
         is_jobs = name != text
-        if not (is_jobs or os.path.isfile(text)):  # noqa: PTH113
+        # A word of a vocabulary may also be the name of a file.
+        may_be_file = text[0] == "/" or (id(text) in self._names and not text.endswith(".py"))
+        if not (is_jobs or (may_be_file and os.path.isfile(text))):  # noqa: PTH113
             return None
-        name = ELSEWHERE + name if name[0] == "/" else name
+        name = _ELSEWHERE + name if name[0] == "/" else name
         self.paths[name] = text
-        return b"path", _encoded(name), is_jobs
+        return b"path", _encoded(name), _encoded(text), is_jobs
 
     def reducer_override(self, value: Any) -> Any:
         try:
@@ -158,8 +167,8 @@ class ObjectWriter(Writer):
         except Exception:
             recipe = None
         if recipe is None:
-            self.lost.append(self._name_of(value))
-            return rebuild.itself, (None,)
+            self.lost.append((self._name_of(value), value))
+            return rebuild.itself, (_Lost(-len(self.lost)),)
         self.note_names(self.code.take_new_globals())
         return recipe
 

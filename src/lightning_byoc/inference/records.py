@@ -21,8 +21,14 @@ _TRAINING_ONLY = (Dataset, DataLoader, Sampler, LightningDataModule, Trainer, Lo
 
 
 class Records:
-    def __init__(self, loaders: list[Any], data: LightningDataModule | None, batches: Iterable[Any]) -> None:
-        """The training loader comes first. `batches` are some of those that the loaders have given."""
+    def __init__(
+        self, loaders: list[Any], data: LightningDataModule | None, batches: Iterable[Any], is_tried: bool
+    ) -> None:
+        """The training loader comes first. `batches` are some of those that the loaders have given.
+
+        Unless the model `is_tried` without them, a tensor takes more than its rough size to count as records.
+        """
+        self._is_tried = is_tried
         datasets = [getattr(it, "dataset", it) for it in loaders]
         sizes = [_length(it) for it in datasets]
         self.training_size = next(iter(sizes), 0)
@@ -55,6 +61,7 @@ class Records:
             return False
         # The parts of a table that was split add up to more than the training set.
         is_whole = _is_table(value) and self.training_size <= rows <= 2 * self.training_size
+        is_whole &= self._is_tried or not isinstance(value, Tensor)
         if rows >= _FEW_ROWS and (rows in self._sizes or is_whole):
             return True
         return self.holds_a_batch(value)

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import lightning_byoc
+from lightning_byoc.runtime import write_watch
 from lightning_byoc.runtime.check_request import CheckRequest
 from lightning_byoc.runtime.workspace import Workspace, is_in
 from lightning_byoc.sagemaker.known_secrets import forget_secrets
@@ -57,15 +58,14 @@ class Sandbox:
         for descriptor in (1, 2):
             os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
         sys.addaudithook(self._audit)
-        self._is_on = True
 
     @contextmanager
-    def suspended(self) -> Iterator[None]:
-        self._is_on = False
+    def watching(self, is_on: bool = True) -> Iterator[None]:
+        was_on, self._is_on = self._is_on, is_on
         try:
             yield
         finally:
-            self._is_on = True
+            self._is_on = was_on
 
     def what_it_missed(self) -> str:
         return f" It tried to use {self._missed[-1]}, which another machine lacks." if self._missed else ""
@@ -77,18 +77,25 @@ class Sandbox:
             self._missed.append("the network")
             raise OSError(errno.ENETUNREACH, "the export is checked without a network")
         if event == "open" and isinstance(arguments[0], str | bytes | os.PathLike):
-            with self.suspended():
+            with self.watching(False):
                 self._before_open(Path(os.fsdecode(arguments[0])).absolute(), bool(arguments[2] & _WRITING))
 
     def _before_open(self, path: Path, writes: bool) -> None:
         real = path.resolve()
         is_linked = path.is_relative_to(self._code) and not is_in(real, [self._room, self._request.folder])
-        if is_linked and not writes and real.is_file() and self._may_join(path, real):
-            if "__pycache__" not in path.parts:
-                self.opened[os.path.relpath(path, self._code)] = real
-        elif writes and real.is_relative_to(self._room):
-            real.parent.mkdir(parents=True, exist_ok=True)  # in training, the script had made it
-        elif (real.is_file() or writes) and (is_linked or not self._is_anywhere(real)):
+        if writes:
+            if real.is_relative_to(self._room):
+                real.parent.mkdir(parents=True, exist_ok=True)  # in training, the script had made it
+            for listener in write_watch.listeners:
+                listener(real, "edit" if real.exists() else "make")
+            self._open |= set() if real.exists() else {real}
+        elif not real.is_file() or (self._is_anywhere(real) and not is_linked):
+            pass
+        elif is_linked and "__pycache__" in path.parts:
+            raise FileNotFoundError(path)  # so that the import opens the source
+        elif is_linked and self._may_join(path, real):
+            self.opened[os.path.relpath(path, self._code)] = real
+        else:
             self._missed.append(os.path.relpath(path, self._code) if is_linked else str(path))
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
 

@@ -16,7 +16,7 @@ from lightning_byoc.runtime.open_files import flush_all, held_open
 
 @contextmanager
 def without_side_effects() -> Iterator[None]:
-    """It sees the files that `watch_writes` sees, and those that are open already."""
+    """It hears of the files that `write_watch` tells of, and sees those that are open already."""
     with ExitStack() as undo:
         copies, seen = Path(undo.enter_context(tempfile.TemporaryDirectory())), set()
 

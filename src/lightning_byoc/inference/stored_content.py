@@ -15,7 +15,6 @@ from lightning_byoc.checkpoints.stored_objects import with_objects
 from lightning_byoc.inference.construction import build
 from lightning_byoc.inference.model_code import ModelCode
 from lightning_byoc.inference.object_reader import ObjectReader
-from lightning_byoc.inference.object_writer import ELSEWHERE
 from lightning_byoc.runtime.protocols import StateDict
 from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.snapshot.reader import Surroundings
@@ -30,8 +29,8 @@ class Place:
     code: Path | None = None
     # The modules that a job has imported already, by their names in training.
     imported: Mapping[str, ModuleType] = field(default_factory=dict)
-    # Within the job that trained it: its paths by their names, and its records by their numbers.
-    paths: Mapping[str, str] = field(default_factory=dict)
+    # Within the job that trained it, its paths still hold, and what is left out can be given by its number.
+    is_in_its_job: bool = False
     records: Mapping[int, Any] = field(default_factory=dict)
 
 
@@ -64,7 +63,7 @@ class StoredContent:
         self._folder, self._config, self._place = folder, config, place
         self.code = ModelCode(place.code or folder / "code", config["code"], place.imported)
         self._reader = ObjectReader(
-            state["objects"], self.code, weights, place.device, self.locate, place.records
+            state["objects"], self.code, weights, place.device, self._locate, place.records
         )
         self._starts: dict[str, int] = state["starts"]
         self._checkpoint = state["checkpoint"]
@@ -103,17 +102,17 @@ class StoredContent:
         finally:
             os.chdir(folder)
 
-    def locate(self, name: str, is_jobs: bool) -> str:
-        """A path in one of the job's folders, or to a file that the model may have brought."""
-        if name in self._place.paths:
-            return self._place.paths[name]
-        ending = "/" * name.endswith("/")
+    def _locate(self, name: str, original: str, is_jobs: bool) -> str:
+        """A path to a file that the model may have brought, or else one in a folder of its job."""
+        if self._place.is_in_its_job:
+            return original
         top, _, rest = name.partition("/")
         if is_jobs and top == "model" and not (self.code.folder / name).exists():
-            return str(self._folder / rest) + ending
-        if is_jobs or (self.code.folder / name).exists():
-            return str(self.code.folder / name) + ending
-        return name.removeprefix(ELSEWHERE) if top == ELSEWHERE else name
+            return str(self._folder / rest) + "/" * name.endswith("/")
+        # A later job's channels appear beside a script's code.
+        if (self.code.folder / name).exists() or (is_jobs and "script" in self._config):
+            return str(self.code.folder / name) + "/" * name.endswith("/")
+        return original
 
     def _class_of(self, part: str) -> Any:
         self.code.bind(self._part(f"{part} globals"))
