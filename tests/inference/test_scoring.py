@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from lightning_byoc import load_model
-from lightning_byoc.inference.unbatch import as_json, unbatch
+from lightning_byoc.inference.prediction.unbatch import as_json, unbatch
 from lightning_byoc.recipes.digit_files import DigitFiles
 from lightning_byoc.sagemaker.archives import files_under, pack
 from lightning_byoc.sagemaker.failure import JobError

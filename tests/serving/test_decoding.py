@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from PIL import Image
 
-from lightning_byoc.inference.predictor import Predictor, RequestError
-from lightning_byoc.inference.unbatch import answers, unbatch
+from lightning_byoc.inference.prediction.predictor import Predictor, RequestError
+from lightning_byoc.inference.prediction.unbatch import answers, unbatch
 from lightning_byoc.recipes.digit_files import read_picture
 from lightning_byoc.recipes.digit_requests import decode_digits
 from lightning_byoc.recipes.text_tables import requested_texts

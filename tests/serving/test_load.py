@@ -8,7 +8,7 @@ import lightning as L
 import pytest
 import uvicorn
 
-from lightning_byoc.inference.predictor import Predictor
+from lightning_byoc.inference.prediction.predictor import Predictor
 from lightning_byoc.sagemaker.archives import files_under, pack
 from lightning_byoc.serving.app import make_app
 from lightning_byoc.serving.model_queue import QUEUE_LIMIT

@@ -12,8 +12,8 @@ from lightning import LightningDataModule, LightningModule, Trainer
 
 from lightning_byoc.checkpoints.fingerprint import Fingerprint
 from lightning_byoc.compat.old_names import alias_old_names
+from lightning_byoc.inference.prediction.scorer import defines
 from lightning_byoc.inference.recipe_module import find_classes, import_recipe, source_files
-from lightning_byoc.inference.scorer import defines
 from lightning_byoc.inference.signatures import Parameter, parameters_of
 from lightning_byoc.runtime.extension import extensions_of, strategy_extension
 from lightning_byoc.runtime.seeds import seed_all

@@ -10,8 +10,8 @@ from torch import nn
 
 from lightning_byoc.compat.modules import saved_hyperparameters
 from lightning_byoc.inference.construction import CONSTRUCTORS, unknown_arguments, with_objects_for_names
-from lightning_byoc.inference.left_out import LeftOut
-from lightning_byoc.inference.records import Records, is_bulk
+from lightning_byoc.inference.objects.left_out import LeftOut
+from lightning_byoc.inference.objects.records import Records, is_bulk
 from lightning_byoc.inference.spec import ModelSpec
 
 _LIKE_A_KEY = re.compile(r"(?=.*\d)\S{16,}")

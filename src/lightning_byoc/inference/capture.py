@@ -19,11 +19,11 @@ from lightning_byoc.checkpoints.staging import copy_to_cpu
 from lightning_byoc.checkpoints.stored_objects import pickles_in
 from lightning_byoc.inference.arguments import arguments_of, data_paths, to_store, unsaved_keys, without_data
 from lightning_byoc.inference.code_files import CodeFiles
-from lightning_byoc.inference.model_secrets import Secrets
 from lightning_byoc.inference.no_mesh import mesh_config
-from lightning_byoc.inference.object_writer import DATA_MODULE, ObjectWriter
-from lightning_byoc.inference.records import Records, is_bulk
-from lightning_byoc.inference.scorer import TRANSFER_HOOKS, defines
+from lightning_byoc.inference.objects.model_secrets import Secrets
+from lightning_byoc.inference.objects.object_writer import DATA_MODULE, ObjectWriter
+from lightning_byoc.inference.objects.records import Records, is_bulk
+from lightning_byoc.inference.prediction.scorer import TRANSFER_HOOKS, defines
 from lightning_byoc.inference.setting_files import SETTING_FILES
 from lightning_byoc.inference.signatures import parameters_of
 from lightning_byoc.inference.spec import ModelSpec, portable

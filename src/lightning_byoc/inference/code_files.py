@@ -7,8 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from lightning_byoc.inference.code_writer import CodeWriter
-from lightning_byoc.inference.definitions import modules_imported, parsed
+from lightning_byoc.inference.objects.code_writer import CodeWriter
+from lightning_byoc.inference.objects.definitions import modules_imported, parsed
 from lightning_byoc.inference.spec import ModelSpec
 from lightning_byoc.runtime.user_modules import is_users_module
 from lightning_byoc.sagemaker.model_files import HANDLERS, defines_handlers

@@ -14,16 +14,16 @@ from lightning_byoc.checkpoints.best_weights import BestWeights
 from lightning_byoc.checkpoints.model_state import restore_model_state
 from lightning_byoc.data.job_loaders import JobLoaders
 from lightning_byoc.inference.capture import Capture, capture
+from lightning_byoc.inference.check.examination import Examination, examine, tree_of
+from lightning_byoc.inference.check.expected import write_expected
+from lightning_byoc.inference.check.needed_records import Twins
+from lightning_byoc.inference.check.side_effects import without_side_effects
 from lightning_byoc.inference.description import write_description
-from lightning_byoc.inference.examination import Examination, examine, tree_of
-from lightning_byoc.inference.examples import Examples, copied
-from lightning_byoc.inference.expected import write_expected
-from lightning_byoc.inference.inputs import parts_of
 from lightning_byoc.inference.load import load_weights, with_usual_precision
-from lightning_byoc.inference.needed_records import Twins
-from lightning_byoc.inference.records import Records
-from lightning_byoc.inference.scorer import defines
-from lightning_byoc.inference.side_effects import without_side_effects
+from lightning_byoc.inference.objects.records import Records
+from lightning_byoc.inference.prediction.examples import Examples, copied
+from lightning_byoc.inference.prediction.inputs import parts_of
+from lightning_byoc.inference.prediction.scorer import defines
 from lightning_byoc.inference.spec import ModelSpec
 from lightning_byoc.inference.weights_file import write_weights
 from lightning_byoc.runtime.check_request import CheckRequest, ways_to_load

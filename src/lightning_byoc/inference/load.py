@@ -17,7 +17,7 @@ from lightning_byoc.checkpoints.upgrade import upgrade_model_config
 from lightning_byoc.inference.no_mesh import configure_without_mesh
 from lightning_byoc.inference.old_models import OldContent
 from lightning_byoc.inference.overrides import Takeover
-from lightning_byoc.inference.scoring_trainer import ScoringTrainer
+from lightning_byoc.inference.prediction.scoring_trainer import ScoringTrainer
 from lightning_byoc.inference.signatures import parameters_of
 from lightning_byoc.inference.stored_content import Content, Place, StoredContent
 from lightning_byoc.runtime.protocols import StateDict

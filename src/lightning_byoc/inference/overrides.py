@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_byoc.inference.left_out import LeftOut
+from lightning_byoc.inference.objects.left_out import LeftOut
 from lightning_byoc.snapshot.parts import ABSENT
 from lightning_byoc.snapshot.writer import Writer
 

@@ -13,8 +13,8 @@ import torch
 
 from lightning_byoc.checkpoints.stored_objects import with_objects
 from lightning_byoc.inference.construction import build
-from lightning_byoc.inference.model_code import ModelCode
-from lightning_byoc.inference.object_reader import ObjectReader
+from lightning_byoc.inference.objects.model_code import ModelCode
+from lightning_byoc.inference.objects.object_reader import ObjectReader
 from lightning_byoc.runtime.protocols import StateDict
 from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.snapshot.reader import Surroundings

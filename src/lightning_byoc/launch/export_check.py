@@ -108,7 +108,7 @@ class ExportCheck:
 
 
 def _load_cleanly(request: CheckRequest, attempt: Attempt, workspace: Workspace) -> Verdict:
-    from lightning_byoc.inference.clean_load import load_cleanly
+    from lightning_byoc.inference.check.clean_load import load_cleanly
 
     os.nice(1)  # training goes first
     return load_cleanly(request, attempt, workspace)

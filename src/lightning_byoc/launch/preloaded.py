@@ -8,7 +8,7 @@ from importlib import import_module
 gc.disable()
 import_module("torch.utils.tensorboard")
 import_module("lightning_byoc.inference.export")
-import_module("lightning_byoc.inference.clean_load")
+import_module("lightning_byoc.inference.check.clean_load")
 import_module("lightning_byoc.frontends.script.run")
 # A worker runs its exit handlers. Those that it would inherit only take torch's operators apart, slowly.
 for finalizer in [it for it in gc.get_objects() if type(it) is weakref.finalize]:

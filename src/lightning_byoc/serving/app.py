@@ -11,7 +11,7 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from lightning_byoc.inference.predictor import RequestError
+from lightning_byoc.inference.prediction.predictor import RequestError
 from lightning_byoc.runtime import device
 from lightning_byoc.serving.model_queue import ModelQueue
 

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic_core import from_json
 
-from lightning_byoc.inference.predictor import Predictor, RequestError
-from lightning_byoc.inference.unbatch import as_json
+from lightning_byoc.inference.prediction.predictor import Predictor, RequestError
+from lightning_byoc.inference.prediction.unbatch import as_json
 from lightning_byoc.sagemaker.bodies import CSV, JSON, JSON_LINES, NPY, media_type
 from lightning_byoc.sagemaker.values import spreadsheet_cell
 

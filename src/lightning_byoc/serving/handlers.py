@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from pydantic_core import from_json
 
-from lightning_byoc.inference.predictor import RequestError
-from lightning_byoc.inference.unbatch import as_json
+from lightning_byoc.inference.prediction.predictor import RequestError
+from lightning_byoc.inference.prediction.unbatch import as_json
 from lightning_byoc.sagemaker.bodies import CSV, JSON, NPY, media_type, numeric_table, read_array
 from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.serving.formats import encode

@@ -8,7 +8,7 @@ from typing import Any
 
 from fastapi import Request, Response
 
-from lightning_byoc.inference.predictor import RequestError
+from lightning_byoc.inference.prediction.predictor import RequestError
 
 QUEUE_LIMIT = 128
 # A hang-up takes a few rounds of the event loop to cancel its request.

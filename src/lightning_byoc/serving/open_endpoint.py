@@ -32,7 +32,7 @@ def open_endpoint(path: Path, flags: Mapping[str, str]) -> tuple[Any, Any, str]:
     # These import torch and the libraries that the requirements may have replaced.
     from lightning_byoc.compat.old_names import alias_old_names
     from lightning_byoc.inference.load import ExportedModel
-    from lightning_byoc.inference.predictor import Predictor
+    from lightning_byoc.inference.prediction.predictor import Predictor
     from lightning_byoc.inference.stored_content import Place
     from lightning_byoc.runtime.device import serving_device
     from lightning_byoc.serving.formats import respond

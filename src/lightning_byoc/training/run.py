@@ -26,8 +26,8 @@ from lightning_byoc.compat.metrics import calling_before_loggers
 from lightning_byoc.compat.patching import patch_method
 from lightning_byoc.compat.trainer import callbacks_of, is_tuning, leaving_signals_alone, set_callbacks
 from lightning_byoc.data.view import view_of
-from lightning_byoc.inference.examples import Examples
 from lightning_byoc.inference.exporter import request_early_check
+from lightning_byoc.inference.prediction.examples import Examples
 from lightning_byoc.runtime.distributed import Written
 from lightning_byoc.runtime.protocols import JobStrategy
 from lightning_byoc.runtime.stopwatch import Part

@@ -19,7 +19,7 @@ from lightning_byoc.data.sampler import EpochSampler
 from lightning_byoc.extensions.data_hosts.client import endpoints_key
 from lightning_byoc.extensions.data_hosts.codec import Codec
 from lightning_byoc.frontends.recipe import resolve_recipe
-from lightning_byoc.inference.scorer import defines
+from lightning_byoc.inference.prediction.scorer import defines
 from lightning_byoc.runtime.distributed import open_store
 from lightning_byoc.runtime.seeds import derive_seed, seed_all, seeded
 from lightning_byoc.sagemaker.addresses import interface_address

@@ -16,9 +16,9 @@ from lightning_byoc.frontends.scoring.predict_shard import PredictShard
 from lightning_byoc.frontends.scoring.progress import ScoringProgress
 from lightning_byoc.frontends.scoring.trained import Trained, TrainedWeights, resolve_trained
 from lightning_byoc.frontends.trainer import progress_bar, trainer_options
-from lightning_byoc.inference.predictor import Predictor
-from lightning_byoc.inference.scorer import defines
-from lightning_byoc.inference.unbatch import answers, as_json
+from lightning_byoc.inference.prediction.predictor import Predictor
+from lightning_byoc.inference.prediction.scorer import defines
+from lightning_byoc.inference.prediction.unbatch import answers, as_json
 from lightning_byoc.runtime import device
 from lightning_byoc.runtime.heartbeat import Heartbeat
 from lightning_byoc.runtime.seeds import derive_seed, seed_all

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_byoc.inference.predictor import Predictor, RequestError
+from lightning_byoc.inference.prediction.predictor import Predictor, RequestError
 from lightning_byoc.sagemaker.archives import files_under
 from lightning_byoc.sagemaker.bodies import CSV, JSON, JSON_LINES, NPY, as_request
 from lightning_byoc.sagemaker.failure import JobError

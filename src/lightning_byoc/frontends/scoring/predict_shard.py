@@ -10,7 +10,7 @@ from typing import Any
 from lightning.fabric.utilities.data import sized_len
 from torch.utils.data import DataLoader, IterableDataset
 
-from lightning_byoc.inference.unbatch import batch_size
+from lightning_byoc.inference.prediction.unbatch import batch_size
 from lightning_byoc.sagemaker.failure import JobError
 
 

@@ -15,12 +15,12 @@ from lightning_byoc.compat.modules import set_progress
 from lightning_byoc.compat.old_names import alias_old_names
 from lightning_byoc.frontends.recipe import ResolvedRecipe, recipe_from
 from lightning_byoc.frontends.scoring.channel_route import ChannelRoute
-from lightning_byoc.inference.left_out import LeftOut
 from lightning_byoc.inference.load import ExportedModel
 from lightning_byoc.inference.no_mesh import configure_without_mesh
+from lightning_byoc.inference.objects.left_out import LeftOut
 from lightning_byoc.inference.overrides import Takeover
+from lightning_byoc.inference.prediction.scorer import defines
 from lightning_byoc.inference.recipe_module import import_recipe
-from lightning_byoc.inference.scorer import defines
 from lightning_byoc.inference.signatures import parameters_of
 from lightning_byoc.inference.stored_content import Place
 from lightning_byoc.runtime.seeds import seed_all

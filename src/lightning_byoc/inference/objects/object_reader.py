@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_byoc.inference.left_out import LeftOut
-from lightning_byoc.inference.model_code import ModelCode
+from lightning_byoc.inference.objects.left_out import LeftOut
+from lightning_byoc.inference.objects.model_code import ModelCode
 from lightning_byoc.runtime.protocols import StateDict
 from lightning_byoc.snapshot.reader import Reader, Surroundings
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_byoc.inference.scorer import Scorer
+from lightning_byoc.inference.prediction.scorer import Scorer
 
 TEXT = "text"
 Keys = tuple[str | int, ...]

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from lightning import LightningModule
 
-from lightning_byoc.inference.find_inputs import find_inputs
-from lightning_byoc.inference.inputs import TEXT, Inputs, Part, batch_of
-from lightning_byoc.inference.scorer import Scorer, defines
-from lightning_byoc.inference.unbatch import batch_size
+from lightning_byoc.inference.prediction.find_inputs import find_inputs
+from lightning_byoc.inference.prediction.inputs import TEXT, Inputs, Part, batch_of
+from lightning_byoc.inference.prediction.scorer import Scorer, defines
+from lightning_byoc.inference.prediction.unbatch import batch_size
 from lightning_byoc.sagemaker.bodies import CSV, JSON, JSON_LINES, NPY, instances, numeric_table, read_array
 from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.sagemaker.log_lines import say

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 
 from lightning_byoc.compat.modules import before_compiling, own_class
 from lightning_byoc.compat.patching import patch_method
-from lightning_byoc.inference.examples import copied
-from lightning_byoc.inference.find_inputs import answers_for, find_inputs
-from lightning_byoc.inference.inputs import Inputs
-from lightning_byoc.inference.outputs import difference, plain_values
-from lightning_byoc.inference.rebuild import Uncompiled
-from lightning_byoc.inference.scorer import Scorer, call_step, defines
+from lightning_byoc.inference.objects.rebuild import Uncompiled
+from lightning_byoc.inference.prediction.examples import copied
+from lightning_byoc.inference.prediction.find_inputs import answers_for, find_inputs
+from lightning_byoc.inference.prediction.inputs import Inputs
+from lightning_byoc.inference.prediction.outputs import difference, plain_values
+from lightning_byoc.inference.prediction.scorer import Scorer, call_step, defines
 from lightning_byoc.runtime.checksums import checksum
 from lightning_byoc.runtime.seeds import seeded
 

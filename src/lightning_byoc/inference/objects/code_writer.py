@@ -11,16 +11,16 @@ from typing import Any
 from lightning import LightningDataModule, LightningModule
 from torch import nn
 
-from lightning_byoc.inference import rebuild
-from lightning_byoc.inference.definitions import (
+from lightning_byoc.inference.objects import rebuild
+from lightning_byoc.inference.objects.definitions import (
     code_within,
     compiled,
     globals_read,
     split_by_time,
     statements_defining,
 )
-from lightning_byoc.inference.model_code import Binding, with_decorators
-from lightning_byoc.inference.records import is_bulk
+from lightning_byoc.inference.objects.model_code import Binding, with_decorators
+from lightning_byoc.inference.objects.records import is_bulk
 from lightning_byoc.runtime.user_modules import is_users_module
 from lightning_byoc.snapshot.parts import Parts, attributes_of
 from lightning_byoc.snapshot.writer import class_recipe, function_recipe

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from lightning_byoc.compat.patching import patch_method
-from lightning_byoc.inference.examples import copied
-from lightning_byoc.inference.inputs import Inputs, Part, parts_of
-from lightning_byoc.inference.outputs import difference
-from lightning_byoc.inference.scorer import Scorer, call_step, defines
+from lightning_byoc.inference.prediction.examples import copied
+from lightning_byoc.inference.prediction.inputs import Inputs, Part, parts_of
+from lightning_byoc.inference.prediction.outputs import difference
+from lightning_byoc.inference.prediction.scorer import Scorer, call_step, defines
 from lightning_byoc.runtime.seeds import seeded
 
 # A step that mistakes a tensor for a list of parts is unlikely to give this many answers.

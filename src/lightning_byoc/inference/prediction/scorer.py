@@ -7,8 +7,8 @@ import torch
 from lightning import LightningDataModule, LightningModule
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 
-from lightning_byoc.inference.scoring_trainer import ScoringTrainer
-from lightning_byoc.inference.unbatch import answers
+from lightning_byoc.inference.prediction.scoring_trainer import ScoringTrainer
+from lightning_byoc.inference.prediction.unbatch import answers
 
 TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 

@@ -26,11 +26,11 @@ from lightning_byoc.compat.modules import (
     own_class,
     unwrapped_hook,
 )
-from lightning_byoc.inference import rebuild
-from lightning_byoc.inference.code_writer import CODE, CodeWriter
-from lightning_byoc.inference.left_out import LeftOut
-from lightning_byoc.inference.model_secrets import Secrets
-from lightning_byoc.inference.records import Records
+from lightning_byoc.inference.objects import rebuild
+from lightning_byoc.inference.objects.code_writer import CODE, CodeWriter
+from lightning_byoc.inference.objects.left_out import LeftOut
+from lightning_byoc.inference.objects.model_secrets import Secrets
+from lightning_byoc.inference.objects.records import Records
 from lightning_byoc.runtime.user_modules import is_users_module
 from lightning_byoc.snapshot.arrays import is_dense
 from lightning_byoc.snapshot.inner_state import reduced

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 
 from lightning_byoc.checkpoints.staging import copy_to_cpu
+from lightning_byoc.inference.check.examination import Examination
 from lightning_byoc.inference.code_files import CodeFiles
-from lightning_byoc.inference.examination import Examination
-from lightning_byoc.inference.model_code import ModelCode
-from lightning_byoc.inference.model_secrets import Secrets
-from lightning_byoc.inference.object_reader import ObjectReader
-from lightning_byoc.inference.object_writer import ObjectWriter
+from lightning_byoc.inference.objects.model_code import ModelCode
+from lightning_byoc.inference.objects.model_secrets import Secrets
+from lightning_byoc.inference.objects.object_reader import ObjectReader
+from lightning_byoc.inference.objects.object_writer import ObjectWriter
 from lightning_byoc.inference.spec import ModelSpec
 from lightning_byoc.runtime.check_request import CheckRequest
 

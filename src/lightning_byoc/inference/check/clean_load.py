@@ -6,11 +6,11 @@ import tempfile
 from pathlib import Path
 
 from lightning_byoc.compat.old_names import alias_old_names
-from lightning_byoc.inference.examination import Examination, examine, tree_of
-from lightning_byoc.inference.expected import read_expected
+from lightning_byoc.inference.check.examination import Examination, examine, tree_of
+from lightning_byoc.inference.check.expected import read_expected
+from lightning_byoc.inference.check.sandbox import Sandbox
+from lightning_byoc.inference.check.side_effects import without_side_effects
 from lightning_byoc.inference.load import ExportedModel
-from lightning_byoc.inference.sandbox import Sandbox
-from lightning_byoc.inference.side_effects import without_side_effects
 from lightning_byoc.inference.stored_content import Place, StoredContent
 from lightning_byoc.runtime.check_request import Attempt, CheckRequest, Verdict
 from lightning_byoc.runtime.workspace import Workspace

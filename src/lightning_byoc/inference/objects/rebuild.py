@@ -9,7 +9,7 @@ from lightning import LightningDataModule, LightningModule
 from torch import Tensor, nn
 
 from lightning_byoc.compat.modules import as_tensor_of
-from lightning_byoc.inference.model_code import Binding, ModelCode
+from lightning_byoc.inference.objects.model_code import Binding, ModelCode
 from lightning_byoc.snapshot.parts import Parts
 from lightning_byoc.snapshot.rebuild import fill
 

@@ -11,8 +11,8 @@ from pathlib import Path, PurePath
 from types import ModuleType
 from typing import Any
 
-from lightning_byoc.inference.definitions import compiled, statements_defining
-from lightning_byoc.inference.left_out import LeftOut
+from lightning_byoc.inference.objects.definitions import compiled, statements_defining
+from lightning_byoc.inference.objects.left_out import LeftOut
 
 # A module's name, the name of one of its globals, and that global's value.
 Binding = tuple[str, str, Any]

@@ -9,10 +9,10 @@ import torch
 from lightning import LightningModule
 
 from lightning_byoc.inference.capture import Capture
-from lightning_byoc.inference.examination import Examination, examine
-from lightning_byoc.inference.find_inputs import call_of_forward
+from lightning_byoc.inference.check.examination import Examination, examine
 from lightning_byoc.inference.load import ExportedModel
-from lightning_byoc.inference.scorer import Scorer
+from lightning_byoc.inference.prediction.find_inputs import call_of_forward
+from lightning_byoc.inference.prediction.scorer import Scorer
 from lightning_byoc.inference.stored_content import Place
 
 

@@ -1,0 +1,1 @@
+"""Whether an export, loaded in a clean process, is the trained model."""
