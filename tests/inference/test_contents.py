@@ -48,10 +48,30 @@ model = Model(ROWS, X)
 make_trainer().fit(model)
 report(model(PROBE))
 """
+COLLECTED = """
+import pandas as pd
+
+class Model(Base):
+    def setup(self, stage):
+        self.series, self.mistakes, self.classes = X.flatten().numpy().copy(), [], ["low", "high"]
+
+    def on_train_epoch_end(self):
+        self.mistakes.append(f"wrong: {NAMES[3]}")
+        self.worst = pd.DataFrame({"name": NAMES[:3]})
+
+    def forward(self, x):
+        return self.net(x) * len(self.classes)
+
+model = Model()
+make_trainer().fit(model, loader)
+report(model(PROBE))
+"""
 FILES = {"patients.csv": PATIENTS, "notes.md": "Made-Up Patient 3 has left.", "columns.json": '["a", "b"]'}
 
 
-@pytest.mark.parametrize("code", [DATA_MODULE, MODEL_HOLDS_THEM], ids=["data module", "model"])
+@pytest.mark.parametrize(
+    "code", [DATA_MODULE, MODEL_HOLDS_THEM, COLLECTED], ids=["data module", "model", "collected"]
+)
 def test_no_record_is_exported(job, tmp_path, code):
     project = Project(tmp_path, READ + code, FILES)
     stock, done = project.stock(), job(project.asked()).succeed()

@@ -134,3 +134,82 @@ report(model.predict_step(batch))
         for wrong, cause in [(record | {"kind": 1.5}, b"was int64"), ([1, 2, 3, 4], b"with the keys")]:
             status, body = endpoint.invoke([wrong])
             assert status == 400 and cause in body
+
+
+def test_a_batch_with_named_fields_is_served(job, tmp_path):
+    code = """
+import collections
+Batch = collections.namedtuple("Batch", "x scale y")
+
+class Model(Base):
+    def training_step(self, batch, _):
+        return (self.predict_step(batch) - batch.y).square().mean()
+
+    def predict_step(self, batch):
+        return self(batch.x)[:, 0] * batch.scale
+
+model = Model()
+make_trainer().fit(model, DataLoader([Batch(x, x[0], x.sum()) for x in features], 8))
+report(model.predict_step(Batch(PROBE, torch.full([3], 2), None)))
+"""
+    project = Project(tmp_path, code)
+    with serving(job(project.asked()).succeed().model_dir) as endpoint:
+        assert_equal(endpoint.predict([{"x": it, "scale": 2} for it in RECORDS]), project.stock())
+
+
+SCALER = """
+class Scaler:
+    def transform(self, x):
+        return x / self.largest
+
+class Data(L.LightningDataModule):
+    def __init__(self, train_file, predict_file):
+        super().__init__()
+        self.train_file, self.predict_file, self.scaler = train_file, predict_file, Scaler()
+
+    def setup(self, stage):
+        if stage == "fit":
+            self.scaler.largest, self.mean = read(self.train_file).max() * 3, features.mean(0)
+
+    def train_dataloader(self):
+        return loader
+
+    def predict_dataloader(self):
+        return DataLoader(self.scaler.transform(read(self.predict_file) - self.mean), batch_size=8)
+
+model, data, trainer = Base(), Data("data/records.json", "other.json"), make_trainer()
+trainer.fit(model, data)
+data.predict_file = sys.argv[-1] if sys.argv[1:] else data.predict_file
+report(trainer.predict(model, data)[0])
+"""
+OWN_LOADERS = """
+import argparse
+
+class Model(Base):
+    def __init__(self, args):
+        super().__init__()
+        self.args = args
+
+    def train_dataloader(self):
+        return loader
+
+    def predict_dataloader(self):
+        return DataLoader(read(self.args.predict_file), batch_size=8)
+
+model = Model(argparse.Namespace(train_file="data/records.json", predict_file="other.json"))
+model.net[1], trainer = nn.Tanh(), make_trainer()
+trainer.fit(model)
+model.args.predict_file = sys.argv[-1] if sys.argv[1:] else "other.json"
+report(trainer.predict(model)[0])
+"""
+
+
+@pytest.mark.parametrize("code", [SCALER, OWN_LOADERS], ids=["fitted data module", "the model's own loaders"])
+def test_the_channel_takes_the_place_of_the_path_that_is_named_after_the_task(
+    job, tmp_path, new_records, code
+):
+    read = "def read(file): return torch.tensor(json.loads(Path(file).read_text()))"
+    project = Project(tmp_path, read + code, TRAINING | {"other.json": "[[9.0, 9, 9, 9]]"})
+    channels = {"model": job(project.asked()).succeed().model_dir, "predict": new_records}
+    predicted = job({"task": "predict"}, 1, channels).succeed().predictions
+    assert_equal([it["prediction"] for it in predicted], project.stock(new_records / "records.json"))

@@ -216,9 +216,9 @@ class Model(Base):
         return self.net(x) - self.threshold
 
 model = Model()
-trainer = make_trainer()
+model.teacher, trainer = nn.Linear(1, 1), make_trainer()
 trainer.fit(model, loader)
-model.threshold = 0.5
+model.threshold, model.teacher = 0.5, None
 report(torch.cat(trainer.predict(model, DataLoader(PROBE, 2))))
 model.threshold, model.net[2] = 100, nn.Identity()
 """

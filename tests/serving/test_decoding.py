@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from PIL import Image
 
-from lightning_byoc.inference.prediction.predictor import Predictor, RequestError
+from lightning_byoc.inference.prediction.predictor import RequestError
 from lightning_byoc.inference.prediction.unbatch import answers, unbatch
 from lightning_byoc.recipes.digit_files import read_picture
 from lightning_byoc.recipes.digit_requests import decode_digits
@@ -24,6 +24,7 @@ from lightning_byoc.sagemaker.archives import pack, unpack
 from lightning_byoc.sagemaker.bodies import CSV, JSON, JSON_LINES, NPY, instances
 from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.serving.formats import encode
+from support.server import predictor_of
 
 TABLES = arrays(np.int16, st.tuples(st.integers(2, 4), st.integers(1, 4)))
 
@@ -56,7 +57,7 @@ def bodies(table):
 def test_every_format_gives_what_arithmetic_gives(table):
     expected = [{"twice": [2 * it for it in row], "total": sum(row)} for row in table.tolist()]
     for body, content_type in bodies(table):
-        assert Predictor(Doubler()).answer(body, content_type) == expected
+        assert predictor_of(Doubler()).answer(body, content_type) == expected
     answer = np.load(io.BytesIO(encode(expected, NPY)))
     assert answer["twice"].tolist() == [record["twice"] for record in expected]
 
@@ -64,7 +65,7 @@ def test_every_format_gives_what_arithmetic_gives(table):
 @pytest.mark.parametrize("body", [b"0,5;0,25\n", b"1;2\n0,5;3\n", b"1\t\t2\n", b"1,2,3\n4,5,\n"])
 def test_a_decimal_comma_or_a_missing_cell_is_refused(body):
     with pytest.raises(RequestError) as refusal:
-        Predictor(Doubler()).answer(body, CSV)
+        predictor_of(Doubler()).answer(body, CSV)
     assert refusal.value.status == 400
 
 
@@ -73,7 +74,7 @@ def test_a_damaged_body_is_answered_or_blamed_on_the_request(table, kind, place,
     body, content_type = bodies(table)[kind]
     place %= len(body)
     try:
-        records = Predictor(Doubler()).answer(
+        records = predictor_of(Doubler()).answer(
             body[:place] + junk + (b"" if is_cut else body[place + 1 :]), content_type
         )
     except RequestError as error:
@@ -104,7 +105,7 @@ def test_one_number_for_a_whole_batch_is_computed_for_each_record_or_refused():
         def forward(self, features):
             return {"mean": features.mean(), "threshold": torch.tensor(0.5)}
 
-    assert Predictor(Mean()).answer(b"1,3\n10,20\n", "text/csv") == [
+    assert predictor_of(Mean()).answer(b"1,3\n10,20\n", "text/csv") == [
         {"mean": 2, "threshold": 0.5},
         {"mean": 15, "threshold": 0.5},
     ]

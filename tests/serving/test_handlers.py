@@ -66,7 +66,9 @@ def test_a_missing_handler_has_that_containers_default(tmp_path):
 
 def test_a_projects_handlers_and_requirements_travel_with_its_export(job, tmp_path):
     files = {
-        "inference.py": "import doubling\ndef output_fn(y, accept): return doubling.of(y).tolist()",
+        "inference.py": "import doubling, tables\ndef output_fn(y, _): return doubling.of(y).tolist()",
+        "tables.py": "import pathlib\nCITIES = pathlib.Path(__file__).with_name('cities.txt').read_text()",
+        "cities.txt": "Bern",
         "requirements.txt": "--no-index\n-r more.txt\n",
         "more.txt": "./wheels/doubling-1-py3-none-any.whl\n",
     }

@@ -3,17 +3,18 @@
 import http.client
 import threading
 from contextlib import contextmanager
+from functools import partial
 
 import lightning as L
 import pytest
 import uvicorn
 
-from lightning_byoc.inference.prediction.predictor import Predictor
 from lightning_byoc.sagemaker.archives import files_under, pack
 from lightning_byoc.serving.app import make_app
+from lightning_byoc.serving.formats import respond
 from lightning_byoc.serving.model_queue import QUEUE_LIMIT
 from support import REPOSITORY, free_port, wait_until
-from support.server import Endpoint, serving
+from support.server import Endpoint, predictor_of, serving
 
 
 class Gated(L.LightningModule):
@@ -30,7 +31,9 @@ class Gated(L.LightningModule):
 @contextmanager
 def gated_endpoint():
     model, port = Gated(), free_port()
-    server = uvicorn.Server(uvicorn.Config(make_app(Predictor(model), 6), port=port, log_level="warning"))
+    server = uvicorn.Server(
+        uvicorn.Config(make_app(partial(respond, predictor_of(model)), 6), port=port, log_level="warning")
+    )
     (thread := threading.Thread(target=server.run)).start()
     try:
         wait_until(Endpoint(port).is_up)

@@ -41,6 +41,14 @@ class Endpoint:
             return False
 
 
+def predictor_of(model):
+    """For a model that no job has exported."""
+    from lightning_byoc.checkpoints.upgrade import upgrade_model_config
+    from lightning_byoc.inference.prediction.predictor import Predictor
+
+    return Predictor(model, None, upgrade_model_config({"format_version": 4}))
+
+
 @contextmanager
 def serving(model, **variables):
     port = free_port()

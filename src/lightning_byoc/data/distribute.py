@@ -205,6 +205,8 @@ def _shard_sizes(sizes: list[int], ranks_per_shard: int, split: str, ranks: Dist
 def _check_training(plan: ShardPlan, ranks: DistContext) -> None:
     sizes = plan.shard_sizes
     hosts = ranks.cluster.training_hosts
+    if not any(sizes) and ranks.runs_script:
+        return  # the fit may only restore a checkpoint, and otherwise fails as it ends
     if not any(sizes):
         raise JobError("the training data has no samples.")
     if 0 in sizes:

@@ -66,7 +66,7 @@ def data_paths(spec: ModelSpec) -> list[dict[str, Any]]:
         (prefix, *it) for prefix, owner in owners.items() for it in CONSTRUCTORS.arguments_of(owner).items()
     ]
     for prefix, name, description in given:
-        for text in dict.fromkeys(_texts_in(description)):
+        for key, text in dict.fromkeys(_texts_in(description, name)):
             top, _, rest = text.partition("/")
             path = spec.job.channels[top].folder / rest if top in spec.job.channels else Path(text)
             if top not in ("output", "model") and os.path.exists(path):  # noqa: PTH110
@@ -74,18 +74,18 @@ def data_paths(spec: ModelSpec) -> list[dict[str, Any]]:
                     {
                         "owner": prefix,
                         "argument": name,
+                        "key": key,
                         "path": text,
                         "is_file": path.is_file(),
-                        "is_whole_argument": isinstance(description, str | PurePath),
-                        "is_path": isinstance(description, PurePath),
                     }
                 )
     return found
 
 
-def _texts_in(description: Any) -> Iterator[str]:
+def _texts_in(description: Any, key: str) -> Iterator[tuple[str, str]]:
+    """Each with the nearest key above it."""
     if isinstance(description, str | PurePath):
-        yield from [str(description)] if 0 < len(str(description)) < 1024 else []
+        yield from [(key, str(description))] if 0 < len(str(description)) < 1024 else []
     elif isinstance(description, dict | list | tuple) and len(description) <= 200:
-        for part in description.values() if isinstance(description, dict) else description:
-            yield from _texts_in(part)
+        for inner, part in description.items() if isinstance(description, dict) else enumerate(description):
+            yield from _texts_in(part, inner if isinstance(inner, str) and inner != "positional" else key)

@@ -20,6 +20,7 @@ from lightning_byoc.checkpoints.stored_objects import pickles_in
 from lightning_byoc.inference.arguments import arguments_of, data_paths, to_store, unsaved_keys, without_data
 from lightning_byoc.inference.code_files import CodeFiles
 from lightning_byoc.inference.no_mesh import mesh_config
+from lightning_byoc.inference.objects.attributes import fitted_state
 from lightning_byoc.inference.objects.model_secrets import Secrets
 from lightning_byoc.inference.objects.object_writer import DATA_MODULE, ObjectWriter
 from lightning_byoc.inference.objects.records import Records, is_bulk
@@ -29,6 +30,7 @@ from lightning_byoc.inference.signatures import parameters_of
 from lightning_byoc.inference.spec import ModelSpec, portable
 from lightning_byoc.runtime.protocols import StateDict
 from lightning_byoc.sagemaker.failure import JobError
+from lightning_byoc.sagemaker.scoring import SCORING_TASKS
 from lightning_byoc.sagemaker.secret_values import masked
 
 
@@ -44,7 +46,8 @@ class Capture:
     handles: dict[int, Any]
     # What the model may open in its job, by the name that it would have in `code/`.
     paths: dict[str, str]
-    has_secrets: bool
+    # The names of the secrets that are masked, as far as they have any.
+    secrets: set[str]
 
     def has_the_objects_of(self, other: "Capture") -> bool:
         ours, theirs = self.state["objects"], other.state["objects"]
@@ -102,7 +105,7 @@ def capture(
     left_out = {number: (name, value) for number, name, value in writer.left_out.values()}
     handles = {-number: value for number, (_, value) in enumerate(writer.lost, 1)}
     paths = writer.paths | {f"{Path(name).parent}/.": str(file.parent) for name, file in spec.files.items()}
-    return Capture(state, config, settings | code.files, left_out, handles, paths, secrets.has_masked)
+    return Capture(state, config, settings | code.files, left_out, handles, paths, secrets.masked)
 
 
 def _write_parts(
@@ -132,6 +135,10 @@ def _write_parts(
         writer.records = records if spec.is_script else None
         arguments = to_store(owner, given[part], records, in_model) if spec.is_script else given[part]
         starts[f"{part} arguments"] = writer.add(arguments)
+    can_score = spec.data is not None and any(defines(spec.data, f"{it}_dataloader") for it in SCORING_TASKS)
+    starts["data state"] = writer.add(
+        fitted_state(spec.data, records) if can_score and spec.is_script else {}
+    )
     return starts
 
 

@@ -26,7 +26,7 @@ class CodeFiles:
         self.files: dict[str, Path] = dict(spec.files)
         self._places = {file.resolve(): name for name, file in spec.files.items()}
         self._modules: dict[str, str] = {}
-        self._package = ""
+        self._package, self._starts_handlers = "", False
         for name, module in code.modules.items():
             if name == "__main__":
                 self._add_script(Path(str(module.__file__)), module.__package__ or "", code.script_lines)
@@ -37,11 +37,18 @@ class CodeFiles:
             self.files[HANDLERS] = handlers
             self._roots += [self._source] * (self._source not in self._roots)
             self._add_modules(modules_imported(parsed(str(handlers)), ""))
+            # Importing the script would run it.
+            self._starts_handlers = [*self._modules.values()].count(self._modules.get("__main__", "")) < 2
 
     def section(self) -> dict[str, Any]:
         """For config.json."""
         roots = [str(it.relative_to(self._source)) for it in self._roots if self._spec.is_script]
-        return {"modules": self._modules, "package": self._package, "path": [*dict.fromkeys([*roots, "."])]}
+        return {
+            "modules": self._modules,
+            "package": self._package,
+            "starts_handlers": self._starts_handlers,
+            "path": [*dict.fromkeys([*roots, "."])],
+        }
 
     def _add_script(self, file: Path, package: str, lines: set[int]) -> None:
         """It is never imported, so only the imports within the model's own functions count."""

@@ -8,7 +8,6 @@ from typing import Any, Protocol
 
 from lightning import Trainer
 from torch import nn
-from torch.nn.parameter import is_lazy
 
 from lightning_byoc.checkpoints.best_weights import BestWeights
 from lightning_byoc.checkpoints.model_state import restore_model_state
@@ -19,7 +18,9 @@ from lightning_byoc.inference.check.expected import write_expected
 from lightning_byoc.inference.check.needed_records import Twins
 from lightning_byoc.inference.check.side_effects import without_side_effects
 from lightning_byoc.inference.description import write_description
+from lightning_byoc.inference.layers import Layers
 from lightning_byoc.inference.load import load_weights, with_usual_precision
+from lightning_byoc.inference.objects.attributes import only_for_training
 from lightning_byoc.inference.objects.records import Records
 from lightning_byoc.inference.prediction.examples import Examples, copied
 from lightning_byoc.inference.prediction.inputs import parts_of
@@ -27,6 +28,7 @@ from lightning_byoc.inference.prediction.scorer import defines
 from lightning_byoc.inference.spec import ModelSpec
 from lightning_byoc.inference.weights_file import write_weights
 from lightning_byoc.runtime.check_request import CheckRequest, ways_to_load
+from lightning_byoc.runtime.checksums import checksum
 from lightning_byoc.runtime.distributed import DistContext, outside_a_job
 from lightning_byoc.runtime.protocols import JobStrategy, StateDict
 from lightning_byoc.sagemaker.log_lines import say
@@ -62,6 +64,8 @@ class Exporter:
         self._state: StateDict = {}
         self._config: dict[str, Any] = {"restores": False, "reads_progress": False}
         self._kept: set[str] = set()
+        self._lists_at_start = run.examples.lists_at_start
+        self._is_outdated = False
         self._see(run.examples)
 
     def _see(self, examples: Examples) -> None:
@@ -89,12 +93,17 @@ class Exporter:
         """Take the model as it is now, and write it."""
         if self._is_first:
             self._captured, self._tree = self._capture(), tree_of(self.spec.model)
-            self._layers = _layers_of(self.spec.model)
+            self._layers = Layers(self.spec.model)
             self.describe()
 
     def follow(self, examples: Examples, captures: bool = True) -> None:
         """After a later call of a Trainer. A model with other layers no longer fits the weights."""
-        if self._is_first and _layers_of(self.spec.model) == self._layers:
+        if not self._is_first:
+            return
+        with self._layers.put_back():
+            if not self._layers.are_in_place():
+                say("The script scores with other layers than it trained. The trained ones are exported.")
+                return
             self._see(examples)
             if captures:
                 self.capture()
@@ -110,6 +119,8 @@ class Exporter:
     def _capture(self) -> Capture:
         records = Records(self._loaders, self.spec.data, self._batches, not self._run.strategy.splits_model)
         self._samples = records.training_size
+        for value in only_for_training(self.spec.model, self._lists_at_start, self._samples):
+            records.add(value)
         with outside_a_job():
             return capture(self.spec, self._weights, self._state, records, self._kept)
 
@@ -144,12 +155,18 @@ class Exporter:
         if defines(spec.model, "forward") and "train" in examples:
             examples["forward"] = twins.call_of_forward(self._captured)
         # The script may have gone on to change its model, which then says nothing about the export.
-        if not self._capture().has_the_objects_of(self._captured):
+        with self._layers.put_back():
+            has_changed = not self._capture().has_the_objects_of(self._captured)
+        if has_changed or not self._layers.are_in_place():
+            self._is_outdated = has_changed and spec.is_script
             return twins.examine(self._captured, self._captured.left_out.keys())
         while needed := twins.needed_records(self._captured) - self._kept:
             self._kept |= needed
             self.capture()
         assert self._weights is not None
+        self._is_outdated = spec.is_script and not (
+            self._config["restores"] or _has_weights(spec.model, self._weights)
+        )
         try:
             if self._config["restores"]:
                 restore_model_state(spec.model, self._state, self._weights)
@@ -168,8 +185,14 @@ class Exporter:
             say(f"The export leaves out what only training needs: {', '.join(names)}.")
         if self._kept:
             say(f"The export holds data that the model needs to predict: {', '.join(sorted(self._kept))}.")
-        if captured.has_secrets:
-            say("The export holds no secrets. Give them to load_model by name if the model needs them.")
+        if captured.secrets:
+            names = sorted(filter(None, captured.secrets))
+            which = f" ({', '.join(names)})" if names else ""
+            say(
+                f"The export holds no secrets{which}. Give them to load_model by name if the model needs them."
+            )
+        if self._is_outdated:
+            say("The script changed its model after the fit, and the export lacks some of that.")
 
     def _request(self, trained: Examination, examples: dict[str, Any], is_final: bool) -> None:
         worker, captured = self._run.worker, self._captured
@@ -189,9 +212,9 @@ class Exporter:
         write_expected(request, worker.workspace.scratch, self.spec, trained, examples)
 
 
-def _layers_of(model: nn.Module) -> Any:
-    weights = [(name, it.dtype, None if is_lazy(it) else it.shape) for name, it in model.named_parameters()]
-    return tree_of(model), weights
+def _has_weights(model: nn.Module, weights: StateDict) -> bool:
+    pairs = [(it, weights[name]) for name, it in model.named_parameters() if name in weights]
+    return all(checksum(own) == checksum(exported) for own, exported in pairs)
 
 
 def request_early_check(run: TrainedRun) -> None:

@@ -13,6 +13,7 @@ from lightning_byoc.inference.signatures import parameters_of
 from lightning_byoc.inference.stored_content import Place
 from lightning_byoc.runtime.protocols import StateDict
 from lightning_byoc.sagemaker.values import canonical
+from lightning_byoc.snapshot.parts import ABSENT
 from lightning_byoc.snapshot.reader import Surroundings
 
 
@@ -37,6 +38,12 @@ class OldContent:
 
     def data_arguments(self, given: Collection[str] = ()) -> StateDict:
         return self._arguments("data_arguments", "data_class", given)
+
+    def data_state(self) -> StateDict:
+        return {}
+
+    def with_path(self, part: str, argument: str, old: str, new: Path) -> Any:
+        return ABSENT
 
     def checkpoint(self) -> StateDict:
         here = Surroundings(module=self._script.module) if self._script else Surroundings()

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PurePath
 from types import ModuleType
 from typing import Any, Protocol
 
@@ -17,6 +17,7 @@ from lightning_byoc.inference.objects.model_code import ModelCode
 from lightning_byoc.inference.objects.object_reader import ObjectReader
 from lightning_byoc.runtime.protocols import StateDict
 from lightning_byoc.sagemaker.failure import JobError
+from lightning_byoc.snapshot.parts import ABSENT
 from lightning_byoc.snapshot.reader import Surroundings
 
 
@@ -49,6 +50,12 @@ class Content(Protocol):
         """Other than those that the caller has been `given`."""
 
     def data_arguments(self, given: Collection[str] = ()) -> StateDict: ...
+
+    def data_state(self) -> StateDict:
+        """What a script's data module had fitted."""
+
+    def with_path(self, part: str, argument: str, old: str, new: Path) -> Any:
+        """A recorded argument of that class, with another path at any depth, or else ABSENT."""
 
     def checkpoint(self) -> StateDict: ...
 
@@ -86,6 +93,24 @@ class StoredContent:
 
     def data_arguments(self, given: Collection[str] = ()) -> StateDict:
         return self._arguments_of("data_class", given)
+
+    def data_state(self) -> StateDict:
+        state: StateDict = self._part("data state")
+        return state
+
+    def with_path(self, part: str, argument: str, old: str, new: Path) -> Any:
+        forms = {old, str(self.code.folder / old)}
+
+        def replaced(value: Any) -> Any:
+            if isinstance(value, str | PurePath):
+                return type(value)(new) if str(value) in forms else value
+            if type(value) is dict:
+                return {key: replaced(it) for key, it in value.items()}
+            return type(value)(map(replaced, value)) if type(value) in (list, tuple) else value
+
+        self._class_of(part)
+        stored = self._part(f"{part} arguments")[argument]
+        return ABSENT if repr(changed := replaced(stored)) == repr(stored) else build(changed, str)
 
     def checkpoint(self) -> StateDict:
         self.code.bind(self._part("checkpoint"))

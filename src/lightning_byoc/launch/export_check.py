@@ -11,7 +11,7 @@ from lightning_byoc.runtime.check_request import Attempt, CheckRequest, Verdict
 from lightning_byoc.runtime.workspace import Workspace
 from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.sagemaker.log_lines import say
-from lightning_byoc.sagemaker.model_files import copy_files
+from lightning_byoc.sagemaker.model_files import HANDLERS, copy_files
 from lightning_byoc.sagemaker.model_folder import read_model_config, write_model_config
 from lightning_byoc.sagemaker.private_files import is_secret
 
@@ -58,6 +58,11 @@ class ExportCheck:
         while not request.is_final and time.monotonic() < began + _EARLY_DELAY_SECONDS:
             yield
         passed = (yield from self._first_that_passes(request)) if request.ways else Attempt({}, {})
+        if request.is_final and request.ways and read_model_config(request.folder)["code"]["starts_handlers"]:
+            started = yield from self._try(request, Attempt({}, None, starts_handlers=True))
+            copy_files(started.opened, request.folder / "code")
+            if started.problem:
+                say(f"Warning: an endpoint may not start, because code/{HANDLERS} {started.problem}")
         if request.is_final:
             copy_files(passed.files or {}, request.folder / "code")
             config = passed.applied_to(read_model_config(request.folder))

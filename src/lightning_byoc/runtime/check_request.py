@@ -55,6 +55,8 @@ class Attempt:
     way: Way
     # The job's files that join the export, by their names in `code/`. With None, all can be seen.
     files: dict[str, Path] | None
+    # In place of the model, the endpoint's handlers are started.
+    starts_handlers: bool = False
 
     def applied_to(self, config: dict[str, Any]) -> dict[str, Any]:
         reads_files = config["code"]["reads_files"] or self.files != {}

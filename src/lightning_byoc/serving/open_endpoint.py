@@ -17,14 +17,13 @@ from lightning_byoc.sagemaker.requirements import REQUIREMENTS, install_requirem
 
 def open_endpoint(path: Path, flags: Mapping[str, str]) -> tuple[Any, Any, str]:
     """Return the model, the function that answers a request, and the device."""
-    scratch = scratch_folder()
-    folder = open_model(path.absolute(), scratch / "model")
+    folder = open_model(path.absolute(), scratch_folder())
     top = folder.parent if folder.name == BESIDE_OWN else folder
     codes = [it / "code" for it in dict.fromkeys([top, folder]) if (it / "code").is_dir()]
     program = os.environ.get("SAGEMAKER_PROGRAM") or HANDLERS
     handlers = next((it / program for it in codes if defines_handlers(it / program)), None)
     if requiring := next((it for it in codes if (it / REQUIREMENTS).is_file()), None):
-        _install(requiring, scratch / "environment", is_needed=bool(handlers))
+        _install(requiring, scratch_folder() / "environment", is_needed=bool(handlers))
     # A path that the user gave is relative to where the command began.
     flags = {name: str(Path(it).absolute()) if _is_path(it) else it for name, it in flags.items()}
     os.chdir(top if handlers or not codes else codes[-1])

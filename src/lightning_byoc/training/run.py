@@ -182,6 +182,7 @@ class Run(JobCallback):
     def on_fit_start(self, *_: Any) -> None:
         self._sharing.hide_ranks()
         self._schedules = ScheduleStretch(self.trainer)
+        self.examples.note_lists()
         if self.resume:
             self.resume.after_first_load()
         self.state.before_start_hooks()
@@ -203,6 +204,7 @@ class Run(JobCallback):
 
     def after_start_hooks(self) -> None:
         if self._is_active:
+            self.examples.note_lists()
             self.files.after_fits_start_hooks()
             self.state.after_start_hooks()
             if self.resume:

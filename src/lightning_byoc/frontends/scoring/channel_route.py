@@ -2,8 +2,7 @@
 
 import os
 import re
-import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from multiprocessing.sharedctypes import RawValue
 from pathlib import Path
@@ -16,6 +15,7 @@ from lightning_byoc.sagemaker.archives import files_under
 from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.sagemaker.job import Job
 from lightning_byoc.sagemaker.scoring import MODEL_CHANNEL, scored_channel
+from lightning_byoc.snapshot.parts import ABSENT
 
 
 class ChannelRoute(Callback):
@@ -27,27 +27,37 @@ class ChannelRoute(Callback):
         self._name = scored_channel(job, task)
         self._folder = job.channels[self._name].folder if self._name else None
         self._is_given = False
+        # Where its data was in training.
+        self._folders: list[str] = []
         # Loader workers share it.
         self._was_read = RawValue("b")
 
-    def arguments_for(self, arguments: Mapping[str, Any], paths: list[dict[str, Any]]) -> dict[str, Any]:
+    def arguments_for(
+        self,
+        arguments: Mapping[str, Any],
+        paths: list[dict[str, Any]],
+        with_path: Callable[[str, str, Path], Any],
+    ) -> dict[str, Any]:
         """`arguments` are those that this job has set, and `paths` what the owner was given in training."""
-        self._is_given = any(map(self._leads_there, arguments.values()))
         shipped = self._job.channels[MODEL_CHANNEL].folder / "code"
-        paths = [it for it in paths if it["argument"] not in arguments]
-        paths = [it for it in paths if it["path"] == "." or not (shipped / it["path"]).is_file()]
-        self._names = [*dict.fromkeys(it["argument"] for it in paths)] or self._names
-        self._is_given |= any(self._leads_there(it["path"]) for it in paths)
+        paths = [
+            it for it in paths if it["argument"] not in arguments and not (shipped / it["path"]).is_file()
+        ]
+        if paths:
+            self._names = [*dict.fromkeys(it["argument"] for it in paths if it["argument"] == it["key"])]
+            self._folders = [
+                *dict.fromkeys(Path(it["path"]).parts[0] for it in paths if it["path"][0] not in "./")
+            ]
+        self._is_given = any(map(self._leads_there, [*arguments.values(), *(it["path"] for it in paths)]))
         if self._is_given or not self._folder:
             return {}
-        named = [
-            it for it in paths if self._task in re.split(r"[^a-z]", f"{it['argument']} {it['path']}".lower())
-        ]
+        named = [it for it in paths if self._task in re.split(r"[^a-z]", f"{it['key']} {it['path']}".lower())]
         chosen = paths if len({it["path"] for it in paths}) == 1 else named
         if len({it["path"] for it in chosen}) != 1 or not (target := self._target(chosen[0])):
             return {}
-        self._is_given = all(it["is_whole_argument"] or self._link(it["path"], target) for it in chosen)
-        return {it["argument"]: target for it in chosen if it["is_whole_argument"]}
+        changed = {it["argument"]: with_path(it["argument"], it["path"], target) for it in chosen}
+        self._is_given = not any(it is ABSENT for it in changed.values())
+        return changed if self._is_given else {}
 
     def _leads_there(self, value: Any) -> bool:
         if not (self._folder and isinstance(value, str | Path) and str(value)) or "\0" in str(value):
@@ -62,20 +72,6 @@ class ChannelRoute(Callback):
         files = list(files_under(self._folder).values())
         files = [it for it in files if it.name == Path(path["path"]).name] or files
         return files[0] if len(files) == 1 else None
-
-    def _link(self, name: str, target: Path) -> bool:
-        """For a path within a configuration. The working folder is this job's own copy."""
-        place = Path(os.path.normpath(self._job.source_dir / name))
-        if (
-            self._job.source_dir not in place.parents
-            or place.parent.resolve() != place.parent
-            or place.is_symlink()
-        ):
-            return False
-        shutil.rmtree(place) if place.is_dir() else place.unlink(missing_ok=True)
-        place.parent.mkdir(parents=True, exist_ok=True)
-        place.symlink_to(target)
-        return True
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -107,6 +103,8 @@ class ChannelRoute(Callback):
         problem = (
             f"task={self._task} cannot tell where {self._owner.__name__} takes the channel '{self._name}'."
         )
+        if not self._names and self._folders:
+            return f"{problem} Name the channel {' or '.join(self._folders)}, and lay it out as in training."
         if not self._names:
             return f"{problem} Give it a parameter named {self._task}_dir, which receives that folder."
         keys = " or ".join(f"{self._prefix}.{it.replace('_', '-')}" for it in self._names)

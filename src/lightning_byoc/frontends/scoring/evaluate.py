@@ -40,7 +40,7 @@ def _test(worker: Worker, ranks: DistContext, trained: Trained, route: ChannelRo
         **trainer_options(trained.recipe, worker),
     )
     run = attach(trainer, worker, ranks)
-    trainer.test(model, datamodule=data, verbose=False)
+    trainer.test(model, datamodule=None if trained.model_makes_loader else data, verbose=False)
     if not run.reporter.rows:
         raise JobError("the test gave no metric: there are no test samples, or test_step logs nothing.")
     run.finish()

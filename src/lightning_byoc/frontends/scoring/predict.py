@@ -17,7 +17,6 @@ from lightning_byoc.frontends.scoring.progress import ScoringProgress
 from lightning_byoc.frontends.scoring.trained import Trained, TrainedWeights, resolve_trained
 from lightning_byoc.frontends.trainer import progress_bar, trainer_options
 from lightning_byoc.inference.prediction.predictor import Predictor
-from lightning_byoc.inference.prediction.scorer import defines
 from lightning_byoc.inference.prediction.unbatch import answers, as_json
 from lightning_byoc.runtime import device
 from lightning_byoc.runtime.heartbeat import Heartbeat
@@ -66,7 +65,7 @@ def _predict_loader(worker: Worker, local_rank: int, trained: Trained, writer: "
     # Every worker is a Trainer of its own, so nothing else makes them take turns to download.
     with FileLock(Path(tempfile.gettempdir(), "prepare-data.lock")):
         data.prepare_data()
-    owner: Any = data if defines(type(data), "predict_dataloader") else model
+    owner: Any = model if trained.model_makes_loader else data
     recipes_own = owner.predict_dataloader
     trainer = Trainer(
         **device.one_device(worker.on_gpus, local_rank),
@@ -81,7 +80,7 @@ def _predict_loader(worker: Worker, local_rank: int, trained: Trained, writer: "
     )
     seed_all(derive_seed(trained.recipe.settings.seed, "setup"))
     with patch_method(owner, "predict_dataloader", lambda: shard.batches(recipes_own())):
-        trainer.predict(model, datamodule=data, return_predictions=False)
+        trainer.predict(model, datamodule=None if owner is model else data, return_predictions=False)
 
 
 class _Writer(Callback):

@@ -3,6 +3,7 @@
 import filecmp
 import sys
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -27,6 +28,7 @@ from lightning_byoc.runtime.seeds import seed_all
 from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.sagemaker.job import Job
 from lightning_byoc.sagemaker.known_secrets import MASK
+from lightning_byoc.sagemaker.model_files import HANDLERS, defines_handlers
 from lightning_byoc.sagemaker.scoring import MODEL_CHANNEL
 from lightning_byoc.sagemaker.settings import Settings
 from lightning_byoc.sagemaker.values import canonical
@@ -42,6 +44,10 @@ class Trained:
     uses_object: bool
     # None if neither class makes a loader for the task.
     route: ChannelRoute | None
+
+    @property
+    def model_makes_loader(self) -> bool:
+        return not defines(self.recipe.data_class, f"{self.recipe.settings.task}_dataloader")
 
     def model(self) -> LightningModule:
         seed_all(self.recipe.settings.seed)
@@ -63,6 +69,11 @@ class Trained:
         absent = [name for name, it in recorded.items() if isinstance(it, LeftOut) or _is_mask(it)]
         optional = {name for name in absent if name in declared and not declared[name].required}
         data = cls(**{name: it for name, it in recorded.items() if name not in optional} | given)
+        for name, fitted in content.data_state().items():
+            # A number that the constructor has set may describe the new data.
+            is_constructors = isinstance(getattr(data, name, None), int | float)
+            if name not in given and not is_constructors:
+                setattr(data, name, fitted)
         if self.uses_object and isinstance(trained := content.data_module(), LightningDataModule):
             Takeover(given, ()).apply(trained, ABSENT, data)
             for name in [name for name, it in vars(trained).items() if isinstance(it, LeftOut)]:
@@ -132,6 +143,11 @@ def _with_arguments(job: Job, exported: ExportedModel, recipe: ResolvedRecipe, i
                 f"task=test needs a test_dataloader method on {recipe.model_class.__name__} or on its data "
                 "module, because only that can tell how to read the channel."
             )
+        if defines_handlers(exported.folder / "code" / HANDLERS):
+            raise JobError(
+                f"this model reads its inputs through code/{HANDLERS}, which only an endpoint and a batch "
+                "transform call. For task=predict, give it a predict_dataloader."
+            )
         return Trained(recipe, exported, uses_object, None)
     declared = {it.name: it for it in parameters_of(owners[prefix]).values()}
     texts = [
@@ -140,8 +156,8 @@ def _with_arguments(job: Job, exported: ExportedModel, recipe: ResolvedRecipe, i
     route = ChannelRoute(job, task, owners[prefix], prefix, texts)
     arguments = recipe.data_arguments if prefix == "data" else recipe.model_arguments
     paths = [it for it in config.get("script", {}).get("data_paths", []) if it["owner"] == prefix]
-    kinds = {it["argument"]: Path if it["is_path"] else str for it in paths}
-    arguments |= {name: kinds[name](it) for name, it in route.arguments_for(arguments, paths).items()}
+    with_path = partial(exported.content.with_path, f"{prefix}_class")
+    arguments |= route.arguments_for(arguments, paths, with_path)
     return Trained(recipe, exported, uses_object, route)
 
 

@@ -1,8 +1,11 @@
 """Load an export as another machine would, and compare it with the trained model. This is its own process."""
 
+import importlib
 import os
 import shutil
+import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from lightning_byoc.compat.old_names import alias_old_names
@@ -15,7 +18,7 @@ from lightning_byoc.inference.stored_content import Place, StoredContent
 from lightning_byoc.runtime.check_request import Attempt, CheckRequest, Verdict
 from lightning_byoc.runtime.workspace import Workspace
 from lightning_byoc.sagemaker.failure import JobError
-from lightning_byoc.sagemaker.model_files import copy_files
+from lightning_byoc.sagemaker.model_files import HANDLERS, copy_files
 from lightning_byoc.sagemaker.model_folder import CONFIG, read_model_config, write_model_config
 
 
@@ -29,7 +32,10 @@ def load_cleanly(request: CheckRequest, attempt: Attempt, workspace: Workspace) 
     sandbox.enter()
     try:
         with without_side_effects(), sandbox.watching():
-            problem = _compare(request, folder, workspace.scratch, sandbox)
+            if attempt.starts_handlers:
+                problem = _start_handlers(folder)
+            else:
+                problem = _compare(request, folder, workspace.scratch, sandbox)
     except Exception as error:
         cause = str(error) if isinstance(error, JobError) else f"{type(error).__name__}: {error}"
         problem = f"does not load: {cause.removeprefix('the model cannot be loaded: ')}"
@@ -50,6 +56,14 @@ def _copy_of(export: Path, folder: Path, attempt: Attempt) -> Path:
     copy_files(attempt.files or {}, folder / "code")
     write_model_config(folder, attempt.applied_to(read_model_config(folder)))
     return folder
+
+
+def _start_handlers(folder: Path) -> str | None:
+    sys.path.insert(0, str(folder / "code"))
+    if model_fn := getattr(importlib.import_module(Path(HANDLERS).stem), "model_fn", None):
+        with suppress(Exception):  # it may want a context, or a file that the script has saved
+            model_fn(str(folder))
+    return None
 
 
 def _compare(request: CheckRequest, folder: Path, scratch: Path, sandbox: Sandbox) -> str | None:

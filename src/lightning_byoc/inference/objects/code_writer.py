@@ -87,6 +87,9 @@ class CodeWriter:
 
     def _function(self, function: FunctionType) -> Any:
         make, arguments, parts, *_ = function_recipe(function)
+        self._new_globals += [
+            (name, attributes_of(it).get("cell_contents")) for name, it in arguments[2].items()
+        ]
         bindings = self._bindings(arguments[0], [*code_within(function.__code__)])
         return make, arguments, (CODE, bindings, parts), None, None, rebuild.complete
 

@@ -14,7 +14,8 @@ class Secrets:
         self._values: set[str] = set()
         # For an argument that was a secret, its parameter's default.
         self.defaults: dict[str, Any] = {}
-        self.has_masked = False
+        self.masked: set[str] = set()
+        self._names: dict[str, str] = {}
 
     def __len__(self) -> int:
         return len(self._named)
@@ -22,7 +23,7 @@ class Secrets:
     def look_at(self, name: str, value: Any) -> None:
         is_new = type(value) is str and value and id(value) not in self._named
         if is_new and is_secret_name(name, value) and not os.path.lexists(value):
-            self._named[id(value)] = value
+            self._named[id(value)], self._names[value] = value, name
             self._values |= set() if is_ordinary(value) else {value}
 
     def without(self, text: str) -> Any:
@@ -30,7 +31,7 @@ class Secrets:
         result = MASK if id(text) in self._named else self.in_text(text)
         if result == text:
             return text
-        self.has_masked = True
+        self.masked.add(self._names.get(text, ""))
         return self.defaults.get(text, MASK) if result == MASK else result
 
     def in_text(self, text: str) -> str:

@@ -115,7 +115,7 @@ class ObjectWriter(Writer):
 
     def note_names(self, items: Iterable[tuple[Any, Any]]) -> None:
         for key, value in items:
-            if type(key) is str:
+            if type(key) is str and key != "cell_contents":
                 self._names[id(value)] = key, value
                 self._secrets.look_at(key, value)
 
@@ -138,8 +138,7 @@ class ObjectWriter(Writer):
         number, name, _ = self.left_out.setdefault(
             id(value), (len(self.left_out), self._name_of(value), value)
         )
-        # The next steps go on filling a list of outputs.
-        is_emptied = type(value) in (list, deque) and self.records.holds_a_batch(value)
+        is_emptied = self.records.is_collected(value)
         empty: Any = ([] if type(value) is list else deque(maxlen=value.maxlen)) if is_emptied else None
         return b"left out", number, _encoded(name), empty
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 # A shorter table may have a dataset's length by chance, and is taken for a setting.
-_FEW_ROWS = 16
+FEW_ROWS = 16
 _LONG_TEXT, _MANY_NUMBERS = 4096, 4096
 _SEARCH_DEPTH, _SEARCHED_ITEMS = 8, 64
 _TRAINING_ONLY = (Dataset, DataLoader, Sampler, LightningDataModule, Trainer, Logger, torch.optim.Optimizer)
@@ -35,25 +35,25 @@ class Records:
         held = _held_by([*datasets, data])
         self._sizes = {*sizes, *itertools.accumulate(sizes)}
         self._sizes |= {_length(it) for it in held if isinstance(it, Dataset)}
-        shortest = max(min(filter(None, self._sizes), default=0), _FEW_ROWS)
+        shortest = max(min(filter(None, self._sizes), default=0), FEW_ROWS)
         # A series or a text is longer than the list of windows that a dataset cuts from it.
         self._memory = {
             _memory_of(it)
             for it in _held_by(datasets)
-            if _rows_of(it) in self._sizes - {0} or (not _is_list(it) and _rows_of(it) >= shortest)
+            if rows_of(it) in self._sizes - {0} or (not _is_list(it) and rows_of(it) >= shortest)
         }
-        self._private: dict[int, Any] = {}
+        self._added: dict[int, Any] = {}
         self._samples = {mark for batch in batches for part in _ends_of(batch) for mark in _marks_of(part)}
 
     def add(self, value: Any) -> None:
-        self._private[id(value)] = value
+        self._added[id(value)] = value
 
     def holds(self, value: Any) -> bool:
-        if id(value) in self._private:
+        if id(value) in self._added:
             return True
         if isinstance(value, _TRAINING_ONLY):
             return not isinstance(value, nn.Module)
-        if not (rows := _rows_of(value)):
+        if not (rows := rows_of(value)):
             return False
         if _memory_of(value) in self._memory:
             return True
@@ -62,11 +62,15 @@ class Records:
         # The parts of a table that was split add up to more than the training set.
         is_whole = _is_table(value) and self.training_size <= rows <= 2 * self.training_size
         is_whole &= self._is_tried or not isinstance(value, Tensor)
-        if rows >= _FEW_ROWS and (rows in self._sizes or is_whole):
+        if rows >= FEW_ROWS and (rows in self._sizes or is_whole):
             return True
-        return self.holds_a_batch(value)
+        return self._holds_a_batch(value)
 
-    def holds_a_batch(self, value: Any) -> bool:
+    def is_collected(self, value: Any) -> bool:
+        """Whether it is a list that the next steps would go on filling."""
+        return type(value) in (list, deque) and (id(value) in self._added or self._holds_a_batch(value))
+
+    def _holds_a_batch(self, value: Any) -> bool:
         return any(mark in self._samples for part in _ends_of(value) for mark in _marks_of(part))
 
 
@@ -75,8 +79,14 @@ def is_bulk(value: Any) -> bool:
     if isinstance(value, str):
         return len(value) > _LONG_TEXT
     is_large = isinstance(value, Tensor | np.ndarray) and np.prod(value.shape) > _MANY_NUMBERS
-    is_frame = _has_shape(value) and not isinstance(value, Tensor | np.ndarray | np.generic)
-    return bool(is_large or is_frame or (_rows_of(value) >= _FEW_ROWS // 2 and _is_table(value)))
+    return bool(is_large or is_frame(value) or (rows_of(value) >= FEW_ROWS // 2 and _is_table(value)))
+
+
+def is_frame(value: Any) -> bool:
+    """Of pandas or any other library."""
+    return (
+        _has_shape(value) and not isinstance(value, Tensor | np.ndarray | np.generic) and rows_of(value) > 0
+    )
 
 
 def _length(dataset: Any) -> int:
@@ -93,7 +103,7 @@ def _is_list(value: Any) -> bool:
     return type(value) in (list, tuple, deque)
 
 
-def _rows_of(value: Any) -> int:
+def rows_of(value: Any) -> int:
     """Arrays, data frames, lists and long texts have rows."""
     if _is_list(value):
         return 0 if value and isinstance(value[0], nn.Module | nn.Parameter) else len(value)

@@ -11,6 +11,7 @@ from torch import Tensor
 from lightning_byoc.compat.loop_state import combined_loaders, fit_loaders
 from lightning_byoc.compat.patching import patch_method
 from lightning_byoc.data.view import users_own
+from lightning_byoc.inference.objects.attributes import lists_of
 from lightning_byoc.runtime.seeds import seeded
 
 
@@ -20,11 +21,16 @@ class Examples:
         # By stage, for the latest call of the Trainer. Only the first batch is a copy.
         self.first: dict[str, Any] = {}
         self.last: dict[str, Any] = {}
+        self.lists_at_start: dict[str, tuple[int, ...]] = {}
 
     def watching(self) -> AbstractContextManager[None]:
         """Lightning gives each batch to the precision plugin, before any hook."""
         self.first, self.last, plugin = {}, {}, self._trainer.precision_plugin
         return patch_method(plugin, "convert_input", _Tap(plugin.convert_input, self._see))
+
+    def note_lists(self) -> None:
+        """Those that `setup` and the start hooks have filled are no outputs of training."""
+        self.lists_at_start = lists_of(self._trainer.lightning_module)
 
     def _see(self, batch: Any) -> None:
         stage = str(getattr(self._trainer.state.stage, "value", "")).replace("sanity_check", "validate")

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lightning_byoc.compat.patching import patch_method
 from lightning_byoc.inference.prediction.examples import copied
-from lightning_byoc.inference.prediction.inputs import Inputs, Part, parts_of
+from lightning_byoc.inference.prediction.inputs import FIELD, Inputs, Part, parts_of
 from lightning_byoc.inference.prediction.outputs import difference
 from lightning_byoc.inference.prediction.scorer import Scorer, call_step, defines
 from lightning_byoc.runtime.seeds import seeded
@@ -108,7 +108,7 @@ def _some_records(batch: Any, names: list[str]) -> Values:
         if not any(isinstance(key, str) for key in part.keys):
             part = replace(part, name=names[place] if place < len(names) else f"part_{place}")
         elif uses[part.name] > 1:
-            part = replace(part, name=".".join(map(str, part.keys)))
+            part = replace(part, name=".".join(str(it).removeprefix(FIELD) for it in part.keys))
         values[part] = value[rows] if isinstance(value, Tensor) else [value[row] for row in rows]
     return values
 
@@ -133,7 +133,8 @@ def _with_uses(scorer: Scorer, inputs: Inputs, values: Values, answers: list[Any
         without = replace(inputs, parts=tuple(rest))
         others = _try(scorer, without, _needed(without, values), values)
         # In a list, a missing part would give its place to another.
-        if others is not None and (isinstance(part.keys[-1], str) or not difference(others, answers)):
+        is_in_dict = isinstance(key := part.keys[-1], str) and not key.startswith(FIELD)
+        if others is not None and (is_in_dict or not difference(others, answers)):
             uses[part], answers = "optional", others
         elif not inputs.calls_forward:
             count, whole = len(values[part]), replace(inputs, parts=(*rest, part))

@@ -1,7 +1,9 @@
 """Where a record's values go in the batch that a model takes, and which types they have there."""
 
+from collections import namedtuple
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
+from functools import cache
 from typing import Any, Literal
 
 import numpy as np
@@ -11,6 +13,8 @@ from torch import Tensor
 from lightning_byoc.inference.prediction.scorer import Scorer
 
 TEXT = "text"
+# It starts the key of a named tuple's or a dataclass's field.
+FIELD = "."
 Keys = tuple[str | int, ...]
 
 
@@ -58,7 +62,9 @@ class Inputs:
 
 def parts_of(batch: Any, keys: Keys = ()) -> Iterator[tuple[Part, Any]]:
     """Its tensors and its lists of text, each with its value."""
-    name = next((it for it in reversed(keys) if isinstance(it, str)), "_".join(map(str, keys)))
+    name = next((it.removeprefix(FIELD) for it in reversed(keys) if isinstance(it, str)), "")
+    if fields := getattr(batch, "_fields", None) or getattr(batch, "__dataclass_fields__", None):
+        batch = {FIELD + it: getattr(batch, it, None) for it in fields}
     if isinstance(batch, np.ndarray) and batch.dtype.kind in "biuf":
         batch = torch.as_tensor(batch)
     if isinstance(batch, Tensor) and batch.ndim and batch.layout is torch.strided:
@@ -74,11 +80,18 @@ def batch_of(values: Mapping[Part, Any]) -> Any:
     return _nested([(part.keys, value) for part, value in values.items()])
 
 
+@cache
+def _named_tuple(fields: tuple[str, ...]) -> Any:
+    return namedtuple("Batch", fields)
+
+
 def _nested(values: list[tuple[Keys, Any]]) -> Any:
     if not values[0][0]:
         value = values[0][1]
         return value.clone() if isinstance(value, Tensor) else list(value)  # a hook may edit it in place
     firsts = dict.fromkeys(keys[0] for keys, _ in values)
     inner = {key: _nested([(keys[1:], it) for keys, it in values if keys[0] == key]) for key in firsts}
+    if all(str(key).startswith(FIELD) for key in inner):
+        return _named_tuple(tuple(str(key).removeprefix(FIELD) for key in inner))(*inner.values())
     places = [key for key in inner if isinstance(key, int)]
     return [inner.get(place) for place in range(max(places) + 1)] if len(places) == len(inner) else inner

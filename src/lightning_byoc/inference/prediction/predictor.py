@@ -10,7 +10,7 @@ import torch
 from lightning import LightningModule
 
 from lightning_byoc.inference.prediction.find_inputs import find_inputs
-from lightning_byoc.inference.prediction.inputs import TEXT, Inputs, Part, batch_of
+from lightning_byoc.inference.prediction.inputs import FIELD, TEXT, Inputs, Part, batch_of
 from lightning_byoc.inference.prediction.scorer import Scorer, defines
 from lightning_byoc.inference.prediction.unbatch import batch_size
 from lightning_byoc.sagemaker.bodies import CSV, JSON, JSON_LINES, NPY, instances, numeric_table, read_array
@@ -79,7 +79,9 @@ class Predictor:
         columns = {name or needed[0]: values for name, values in columns.items()}
         parts = {it.name: it for it in inputs.parts}
         others = {name: self._as_it_comes(name, it) for name, it in columns.items() if name not in parts}
-        is_by_name = all(it.keys and isinstance(it.keys[0], str) for it in inputs.parts)
+        is_by_name = all(
+            it.keys and isinstance(it.keys[0], str) and it.keys[0][:1] != FIELD for it in inputs.parts
+        )
         if others and not (is_by_name or self._has_step or self._scorer.has_hooks):
             parts = {name: replace(parts[name], keys=(name,)) for name in needed}
             inputs, is_by_name = Inputs(tuple(parts.values()), calls_forward=True), True

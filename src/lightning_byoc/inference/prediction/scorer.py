@@ -56,8 +56,12 @@ class Scorer:
         def step(batch: Any) -> Any:
             if arguments is None:
                 return call_step(self.model.predict_step, batch)
-            values = {name: batch[key] for name, key in arguments.items()}
+            values = {name: _part(batch, key) for name, key in arguments.items()}
             return self.model(values.pop(""), **values) if "" in values else self.model(**values)
 
         batch = self.transfer(batch)
         return answers(step(batch), count, batch, step)
+
+
+def _part(batch: Any, key: Any) -> Any:
+    return getattr(batch, key[1:]) if isinstance(batch, tuple) and isinstance(key, str) else batch[key]
