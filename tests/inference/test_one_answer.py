@@ -213,3 +213,22 @@ def test_the_channel_takes_the_place_of_the_path_that_is_named_after_the_task(
     channels = {"model": job(project.asked()).succeed().model_dir, "predict": new_records}
     predicted = job({"task": "predict"}, 1, channels).succeed().predictions
     assert_equal([it["prediction"] for it in predicted], project.stock(new_records / "records.json"))
+
+
+def test_a_table_gives_each_single_number_of_a_batch_its_column(job, tmp_path):
+    code = """
+class Model(Base):
+    def forward(self, user, item):
+        return self.net(PROBE[user])[:, 0] * item
+
+    def training_step(self, batch, _):
+        return self(batch[0], batch[1]).square().mean()
+
+model = Model()
+make_trainer().fit(model, DataLoader(TensorDataset(torch.arange(40) % 3, features[:, 0]), 8))
+report(model(torch.tensor([2]), torch.tensor([0.5])))
+"""
+    project = Project(tmp_path, code)
+    with serving(job(project.asked()).succeed().model_dir) as endpoint:
+        for table in (b"2,0.5", b"item,user\n0.5,2"):
+            assert_equal(endpoint.predict(table, "text/csv"), project.stock())

@@ -188,9 +188,7 @@ class Exporter:
         if captured.secrets:
             names = sorted(filter(None, captured.secrets))
             which = f" ({', '.join(names)})" if names else ""
-            say(
-                f"The export holds no secrets{which}. Give them to load_model by name if the model needs them."
-            )
+            say(f"The export holds no secrets{which}. If the model needs one, give it to load_model.")
         if self._is_outdated:
             say("The script changed its model after the fit, and the export lacks some of that.")
 

@@ -59,8 +59,14 @@ class Predictor:
             return {UNNAMED: read_array(body)}
         takes_text = self._inputs and _needed(self._inputs)[0].dtype == TEXT
         if content_type == CSV and not takes_text:
-            rows = numeric_table(body)[1]
-            return {UNNAMED: [[int(it) if _is_whole(it) else float(it) for it in row] for row in rows]}
+            header, rows = numeric_table(body)
+            numbers = [[int(it) if _is_whole(it) else float(it) for it in row] for row in rows]
+            names = [it.name for it in _needed(self._inputs) if not it.shape] if self._inputs else []
+            # A model that takes several single numbers, such as a user and an item, has a column for each.
+            if len(names) > 1 and all(len(row) == len(header or names) for row in numbers):
+                columns = zip([it.strip() for it in header] or names, zip(*numbers, strict=True), strict=True)
+                return {name: list(values) for name, values in columns if name in names}
+            return {UNNAMED: numbers}
         if not (records := instances(body, content_type)):
             known = f"{JSON}, {JSON_LINES}, {CSV} or {NPY}"
             raise RequestError(
