@@ -8,7 +8,12 @@ from support import REPOSITORY, run
 from support.docker import docker
 
 pytestmark = [pytest.mark.docker, pytest.mark.xdist_group("parity-in-image")]
-FILES = ["tests/parity", "tests/restarts/test_snapshot.py", "tests/checkpoints/test_released_formats.py"]
+FILES = [
+    "tests/parity",
+    "tests/restarts/test_snapshot.py",
+    "tests/checkpoints/test_released_formats.py",
+    "tests/inference/test_trained_object.py",
+]
 
 
 def test_the_cases_that_depend_on_torch_pass_in_the_image(image, tmp_path):
@@ -32,4 +37,4 @@ def test_the_cases_that_depend_on_torch_pass_in_the_image(image, tmp_path):
     ]
     command = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "-m", "in_image", *FILES]
     done = run("docker", *common, *options, "--entrypoint=python", image, *command)
-    assert done.stdout.splitlines()[-1].startswith("53 passed")
+    assert done.stdout.splitlines()[-1].startswith("63 passed")

@@ -56,9 +56,10 @@ PRIVATE_NAMES: list[tuple[str, list[Any] | None, str]] = [
     ("torch.utils.data:DataLoader", [[]], "_iterator _get_iterator"),
     ("lightning.pytorch.utilities.combined_loader", None, "_shutdown_workers_and_reset_iterator"),
     ("torchmetrics:MeanMetric", [], "_sync_dist _update_count _forward_cache _reduce_states _reductions"),
-    ("torchmetrics:MeanMetric", [], "_computed _defaults _wrap_update"),
+    ("torchmetrics:MeanMetric", [], "_computed _defaults _wrap_update _persistent _cache"),
     ("lightning.pytorch.trainer.trainer:_LoggerConnector", [None], "_first_loop_iter"),
     ("lightning.pytorch.loggers:CSVLogger", ["."], "_version"),
+    ("lightning:LightningModule", [], "_dtype _device _strict_loading _compiled_call_impl"),
 ]
 
 
