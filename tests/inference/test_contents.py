@@ -111,6 +111,7 @@ report(model(PROBE) * 2)
 def test_no_secret_is_exported(job, tmp_path):
     code = """
 import argparse, yaml
+from omegaconf import OmegaConf
 API_KEY = "FAKE-secret-in-the-code-0000"
 
 class Model(Base):
@@ -118,6 +119,7 @@ class Model(Base):
         super().__init__()
         self.save_hyperparameters(ignore=["auth", "key", "login"])
         self.key, self.login, self.other = key, login, config["api_key"]
+        self.tree = OmegaConf.create({"hub_token": "-".join(["FAKE", "secret", "in", "a", "node"])})
 
     def forward(self, x):
         return self.net(x) * yaml.safe_load(Path(__file__).with_name("config.yaml").read_text())["scale"]

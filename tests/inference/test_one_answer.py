@@ -232,3 +232,22 @@ report(model(torch.tensor([2]), torch.tensor([0.5])))
     with serving(job(project.asked()).succeed().model_dir) as endpoint:
         for table in (b"2,0.5", b"item,user\n0.5,2"):
             assert_equal(endpoint.predict(table, "text/csv"), project.stock())
+
+
+@pytest.mark.parametrize("ending", ["", "raise ValueError"], ids=["finished", "failed after its fit"])
+def test_a_script_in_double_precision_is_served_in_it(job, tmp_path, ending):
+    code = """
+torch.set_default_dtype(torch.float64)
+
+class Model(Base):
+    def predict_step(self, batch):
+        return self(batch[0] @ torch.eye(4)) * 2
+
+model = Model()
+make_trainer().fit(model, DataLoader(TensorDataset(features.double(), features[:, :1].double()), 8))
+report(model.predict_step([PROBE.double()]))
+"""
+    done = job(Project(tmp_path / "job", code + ending).asked())
+    assert done.start().wait() == [bool(ending)]
+    with serving(done.model_dir) as endpoint:
+        assert_equal(endpoint.predict(RECORDS), Project(tmp_path, code).stock())

@@ -378,3 +378,12 @@ class Model(L.LightningModule):
 @pytest.mark.parametrize("seed", [1, 2, 3])
 def test_a_generated_programs_export_gives_its_outputs(seed):
     assert judge_export(Program.from_seed(seed, restarts=True), seed).kind == "same"
+
+
+def test_a_loaded_model_is_trained_on_and_exported_again(job, tmp_path):
+    first = export_of(job, Project(tmp_path / "first", EDITED + FIT))
+    code = f"from lightning_byoc import load_model\nmodel = load_model('{first.model_dir}').train()"
+    project = Project(tmp_path, code + FIT)
+    stock, done = project.stock(), export_of(job, project)
+    shutil.rmtree(first.model_dir)
+    assert_equal(in_a_new_process(done.model_dir), stock)

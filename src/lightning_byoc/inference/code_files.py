@@ -10,7 +10,7 @@ from typing import Any
 from lightning_byoc.inference.objects.code_writer import CodeWriter
 from lightning_byoc.inference.objects.definitions import modules_imported, parsed
 from lightning_byoc.inference.spec import ModelSpec
-from lightning_byoc.runtime.user_modules import is_users_module
+from lightning_byoc.runtime.user_modules import is_installed, is_users_module
 from lightning_byoc.sagemaker.model_files import HANDLERS, defines_handlers
 from lightning_byoc.sagemaker.requirements import requirement_files
 
@@ -19,9 +19,7 @@ class CodeFiles:
     def __init__(self, spec: ModelSpec, code: CodeWriter) -> None:
         self._spec, self._source = spec, spec.job.source_dir.resolve()
         folders = dict.fromkeys(Path(it).resolve() for it in spec.import_path)
-        self._roots = [
-            it for it in folders if it.is_relative_to(self._source) and "site-packages" not in it.parts
-        ]
+        self._roots = [it for it in folders if it.is_relative_to(self._source) and not is_installed(str(it))]
         # By its name in `code/`, each file, and by module, that name.
         self.files: dict[str, Path] = dict(spec.files)
         self._places = {file.resolve(): name for name, file in spec.files.items()}
@@ -71,7 +69,7 @@ class CodeFiles:
 
     def _add(self, module: str, file: Path, parts: list[str]) -> None:
         name, file = "/".join(parts) + ".py", file.resolve()
-        if self._spec.is_script and file.is_relative_to(self._source) and "site-packages" not in file.parts:
+        if self._spec.is_script and file.is_relative_to(self._source) and not is_installed(str(file)):
             name = str(file.relative_to(self._source))
         self._modules[module] = name = self._places.get(file, name)
         self.files[name] = file

@@ -195,14 +195,15 @@ class Exporter:
     def _request(self, trained: Examination, examples: dict[str, Any], is_final: bool) -> None:
         worker, captured = self._run.worker, self._captured
         has_object = captured.config["code"]["has_object"]
-        # A constructor would need the weights of the export, or room for all of a split model.
-        is_possible = has_object or (is_final and not self._run.strategy.splits_model)
+        is_split = self._run.strategy.splits_model
+        has_weights = is_final and not is_split
+        # A constructor would need the files of the export, or room for all of a split model.
+        is_checked = worker.settings.check_export and (has_object or has_weights)
         request = CheckRequest(
             self._folder,
             is_final,
-            ways_to_load(has_object, self._run.strategy.splits_model)
-            if is_possible and worker.settings.check_export
-            else [],
+            has_weights,
+            ways_to_load(has_object, is_split) if is_checked else [],
             self._device.type if examples else "cpu",
             captured.paths,
             self._samples,

@@ -44,8 +44,13 @@ class ExportedModel:
     def content(self) -> Content:
         if self.config["format_version"] < 4:
             return OldContent(self.folder, self.config, self._state, self._place)
-        weights = self.weights() if self._has_weights else None
+        weights = self._own_weights if self._has_weights else None
         return StoredContent(self.folder, self.config, self._state, weights, self._place)
+
+    @cached_property
+    def _own_weights(self) -> StateDict:
+        """The trained model holds these very tensors, so that loading them into it copies nothing."""
+        return self.weights()
 
     def weights(self) -> StateDict:
         try:
@@ -72,7 +77,7 @@ class ExportedModel:
             if self._has_weights and sets_up and self.config["restores"]:
                 self.restore(model)
             elif self._has_weights:
-                self._load_weights(model, is_new=False)
+                load_weights(model, self._own_weights)
             if overrides or (self.config["code"]["is_built"] and self.config["lost"]):
                 self._take_over(model, overrides)
         if self.config["reads_progress"]:
@@ -81,11 +86,8 @@ class ExportedModel:
 
     def restore(self, model: LightningModule, is_new: bool = False) -> None:
         """As Lightning loads a checkpoint. A model that `is_new` must find all of its weights."""
+        weights = self._own_weights
         restore_model_state(model, self.content.checkpoint(), self.weights())
-        self._load_weights(model, is_new)
-
-    def _load_weights(self, model: LightningModule, is_new: bool) -> None:
-        weights = self.weights()
         if is_new and weights.keys() - model.state_dict().keys():
             try:
                 model.setup("predict")

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
 from lightning import LightningDataModule, LightningModule, Trainer
 
 from lightning_byoc.compat.trainer import datamodule_of
@@ -32,8 +33,11 @@ class ModelSpec:
 
     @classmethod
     def of(cls, trainer: Trainer, job: Job, seed: int) -> "ModelSpec":
-        progress = trainer.precision, trainer.current_epoch, trainer.global_step
         model, data = trainer.lightning_module, datamodule_of(trainer)
+        # A script may choose double precision through torch, and not through its Trainer.
+        types = {torch.get_default_dtype(), *(it.dtype for it in model.parameters())}
+        precision = "64-true" if types == {torch.float64} else trainer.precision
+        progress = precision, trainer.current_epoch, trainer.global_step
         return cls(job, model, data, seed % 2**32, *progress, import_path=tuple(sys.path))
 
     @property

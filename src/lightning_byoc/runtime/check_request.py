@@ -14,8 +14,9 @@ Way = dict[str, bool]
 @dataclass(frozen=True)
 class CheckRequest:
     folder: Path
-    # The check at the start of training has no weights, and runs no step.
     is_final: bool
+    # The check at the start of training has none, and those of a split model might not fit.
+    has_weights: bool
     # With none, there is no check.
     ways: list[Way]
     device: str

@@ -26,7 +26,10 @@ def is_users_module(name: Any) -> bool:
     return name == "__main__" or (_is_users_file(file) and (package == name or package not in _PRELOADED))
 
 
+def is_installed(path: str) -> bool:
+    return "site-packages" in path or "dist-packages" in path or path.startswith(_STANDARD_LIBRARY)
+
+
 @cache
 def _is_users_file(file: str) -> bool:
-    is_installed = "site-packages" in file or "dist-packages" in file or file.startswith(_STANDARD_LIBRARY)
-    return file.startswith("/") and file.endswith(".py") and not is_installed
+    return file.startswith("/") and file.endswith(".py") and not is_installed(file)

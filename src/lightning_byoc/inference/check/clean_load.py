@@ -68,7 +68,7 @@ def _start_handlers(folder: Path) -> str | None:
 
 def _compare(request: CheckRequest, folder: Path, scratch: Path, sandbox: Sandbox) -> str | None:
     def examined() -> tuple[Examination, Examination]:
-        exported = ExportedModel(folder, Place(request.device), has_weights=request.is_final)
+        exported = ExportedModel(folder, Place(request.device), has_weights=request.has_weights)
         model = exported.load()
         assert isinstance(exported.content, StoredContent)
         with sandbox.watching(False):

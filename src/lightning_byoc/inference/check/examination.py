@@ -125,7 +125,7 @@ def _run_step(scorer: Scorer, name: str, batch: Any) -> tuple[list[Any], str]:
     def log(_name: str, value: Any, *_: Any, **__: Any) -> None:
         seen.extend(plain_values(value))
 
-    with ExitStack() as during, torch.no_grad(), seeded(0):
+    with ExitStack() as during, torch.no_grad(), seeded(0), scorer.precision.forward_context():
         during.enter_context(patch_method(model, "log", log))
         for module in (it for it in model.modules() if not isinstance(it, torch.jit.ScriptModule)):
             during.callback(module.register_forward_pre_hook(enter).remove)

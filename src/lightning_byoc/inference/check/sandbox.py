@@ -16,6 +16,7 @@ from typing import Any
 import lightning_byoc
 from lightning_byoc.runtime import write_watch
 from lightning_byoc.runtime.check_request import CheckRequest
+from lightning_byoc.runtime.user_modules import is_installed
 from lightning_byoc.runtime.workspace import Workspace, is_in
 from lightning_byoc.sagemaker.known_secrets import forget_secrets
 from lightning_byoc.sagemaker.model_files import count_values
@@ -115,7 +116,7 @@ class Sandbox:
 
 
 def _leads_to(entry: Path, source: Path) -> bool:
-    return entry.resolve().is_relative_to(source.resolve()) and "site-packages" not in entry.parts
+    return entry.resolve().is_relative_to(source.resolve()) and not is_installed(str(entry))
 
 
 def _link(source: Path, link: Path) -> None:

@@ -2,7 +2,7 @@
 
 import inspect
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -77,9 +77,15 @@ def _values(model: nn.Module) -> Iterator[tuple[str, str, Any]]:
 def _names_used_later(cls: type) -> set[str]:
     """By the methods that Lightning's training does not call. The check cannot run those, so they stay."""
     own = [it for base in cls.__mro__ if base not in LightningModule.__mro__ for it in vars(base).items()]
-    later = [it for name, it in own if name.startswith(_FOR_SCORING) or not hasattr(LightningModule, name)]
+    later = {name for name, _ in own if name.startswith(_FOR_SCORING) or not hasattr(LightningModule, name)}
+    # A test step often only calls the validation step.
+    later |= _names_in(it for name, it in own if name in later) & {"validation_step"}
+    return _names_in(it for name, it in own if name in later)
+
+
+def _names_in(members: Iterable[Any]) -> set[str]:
     functions = [
-        inspect.unwrap(getattr(it, "fget", it)) for it in later if callable(it) or type(it) is property
+        inspect.unwrap(getattr(it, "fget", it)) for it in members if callable(it) or type(it) is property
     ]
     codes = [code for it in functions if inspect.isfunction(it) for code in code_within(it.__code__)]
     return {name for code in codes for name in code.co_names}

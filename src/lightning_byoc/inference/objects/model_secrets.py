@@ -1,10 +1,13 @@
 """The secrets that an export must not hold: the job's own, and the texts that it finds under secret names."""
 
 import os
+from functools import lru_cache
 from typing import Any
 
 from lightning_byoc.sagemaker.known_secrets import MASK, is_ordinary
 from lightning_byoc.sagemaker.secret_values import is_secret_name, masked
+
+_is_secret_name = lru_cache(4096)(is_secret_name)
 
 
 class Secrets:
@@ -21,6 +24,15 @@ class Secrets:
         return len(self._named)
 
     def look_at(self, name: str, value: Any) -> None:
+        """The text may be within a dict of credentials, or within a configuration's own node."""
+        if type(value) is str:
+            self._look_at_text(name, value)
+        elif not callable(value) and _is_secret_name(name):
+            parts = value if isinstance(value, dict) else vars(value) if type(value).__dictoffset__ else {}
+            for part in parts.values():
+                self._look_at_text(name, part)
+
+    def _look_at_text(self, name: str, value: Any) -> None:
         is_new = type(value) is str and value and id(value) not in self._named
         if is_new and is_secret_name(name, value) and not os.path.lexists(value):
             self._named[id(value)], self._names[value] = value, name

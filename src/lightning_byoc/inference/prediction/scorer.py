@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from lightning import LightningDataModule, LightningModule
+from lightning.pytorch.plugins import DoublePrecision, Precision
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 
 from lightning_byoc.inference.prediction.scoring_trainer import ScoringTrainer
@@ -30,6 +31,7 @@ class Scorer:
         self.model = model.eval()
         self.trainer = ScoringTrainer(config, data)
         self.trainer.attach(model)
+        self.precision = DoublePrecision() if config.get("precision", "").startswith("64") else Precision()
         # As in Lightning, a data module's hook takes the place of the model's.
         data = data if isinstance(data, LightningDataModule) else model
         self._hooks = [getattr(data if defines(data, it) else model, it) for it in TRANSFER_HOOKS]
@@ -59,8 +61,9 @@ class Scorer:
             values = {name: _part(batch, key) for name, key in arguments.items()}
             return self.model(values.pop(""), **values) if "" in values else self.model(**values)
 
-        batch = self.transfer(batch)
-        return answers(step(batch), count, batch, step)
+        with self.precision.forward_context():
+            batch = self.transfer(batch)
+            return answers(step(batch), count, batch, step)
 
 
 def _part(batch: Any, key: Any) -> Any:
