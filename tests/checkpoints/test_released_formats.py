@@ -180,3 +180,10 @@ def test_the_state_of_a_scripts_objects_comes_back_from_each_format(job, tmp_pat
 def test_a_format_3_model_opens_with_the_object_that_its_hook_stored():
     outputs = load_model(STATES / "model-3")(torch.eye(2)).flatten().tolist()
     assert outputs == pytest.approx(STOCK_OUTPUTS["objects"], abs=1e-5)
+
+
+@pytest.mark.in_image
+def test_a_format_4_model_opens_as_the_object_that_its_script_trained():
+    """The right values are those that the script printed."""
+    outputs = load_model(FORMATS / "model-4")(torch.tensor([[0, 1, 2], [4, 4, 3]]))
+    assert outputs.tolist() == pytest.approx([1.941912, 1.976722], abs=1e-5)

@@ -50,6 +50,7 @@ def code_within(code: CodeType) -> Iterator[CodeType]:
             yield from code_within(inner)
 
 
+@cache
 def globals_read(code: CodeType) -> set[str]:
     """By this code alone, without the functions and classes within it."""
     return {it.argval for it in dis.get_instructions(code) if it.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
@@ -69,6 +70,7 @@ def split_by_time(code: CodeType) -> tuple[list[CodeType], list[CodeType]]:
     return at_once, functions
 
 
+@cache
 def modules_imported(node: ast.AST, package: str) -> set[str]:
     """Every module that an import within `node` may mean, with the packages around it."""
     names: list[str] = []
