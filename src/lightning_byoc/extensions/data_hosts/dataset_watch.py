@@ -1,6 +1,6 @@
 """Data hosts run no hooks. Once a hook has changed the dataset, a trainer must load its batches itself."""
 
-from time import monotonic
+from time import monotonic, thread_time
 
 from lightning_byoc.data.indexed_loader import IndexedLoader
 from lightning_byoc.runtime.user_state import UserState
@@ -17,10 +17,11 @@ class DatasetWatch:
         self.look()
 
     def look(self) -> None:
-        began, original = monotonic(), self._loader.original
+        # Time on a core, because a busy machine does not make the dataset any larger.
+        began, original = thread_time(), self._loader.original
         self._state = UserState({"dataset": original.dataset, "collate_fn": original.collate_fn})
-        seconds = monotonic() - began
-        self._due_at = began + seconds / _MOST_TIME_SHARE if seconds > _QUICK_SECONDS else 0
+        seconds = thread_time() - began
+        self._due_at = monotonic() + seconds / _MOST_TIME_SHARE if seconds > _QUICK_SECONDS else 0
         self._has_missed_batches = False
 
     def has_changed(self) -> bool:
