@@ -156,3 +156,17 @@ model = Model()
     done = job(project.asked()).succeed()
     assert_equal(in_a_new_process(done.model_dir), project.stock())
     assert holders(done.model_dir, struct.pack("<4f", *[0.3125] * 4)) == []
+
+
+def test_a_table_of_the_datas_size_stays_in_a_model_that_was_never_tried(job, tmp_path):
+    code = """
+class Model(Base):
+    def forward(self, x):
+        return self.net(x) + self.positions[:3, :1].sum()
+
+model = Model()
+model.positions = torch.randn(40, 2)
+"""
+    failed = job(Project(tmp_path / "job", code + FIT + "raise ValueError").asked())
+    assert "ValueError" in failed.fail()
+    assert_equal(in_a_new_process(failed.model_dir), Project(tmp_path, code + FIT).stock())

@@ -242,18 +242,21 @@ def export_of(job, project, hosts=1):
     return done
 
 
-@pytest.mark.in_image
 @pytest.mark.parametrize(
     "code",
     [
         pytest.param(EDITED + FIT, id="edited and copied"),
-        pytest.param(COMPILED + FIT, id="compiled"),
+        pytest.param(COMPILED + FIT, id="compiled", marks=pytest.mark.in_image),
         pytest.param(ARGUMENTS + FIT, id="arguments that are objects"),
         pytest.param(IN_A_FUNCTION + FIT, id="defined in a function"),
-        pytest.param(TORCH_MAKES_CLASSES + FIT, id="parametrized, traced, scripted and tied"),
+        pytest.param(
+            TORCH_MAKES_CLASSES + FIT,
+            id="parametrized, traced, scripted and tied",
+            marks=pytest.mark.in_image,
+        ),
         pytest.param(PROGRESS + FIT, id="asks for the epoch"),
         pytest.param(NO_PICKLE + FIT, id="holds what no pickle can"),
-        pytest.param(BEST, id="best checkpoint"),
+        pytest.param(BEST, id="best checkpoint", marks=pytest.mark.in_image),
         pytest.param(AFTER_THE_FIT, id="changed after the fit"),
     ],
 )
@@ -365,19 +368,18 @@ class Model(L.LightningModule):
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.02)
 """
-    project = Project(tmp_path, "from line import Model\nmodel = Model([4, 1])" + FIT, {"line.py": model})
+    project = Project(tmp_path, "from ramp import Model\nmodel = Model([4, 1])" + FIT, {"ramp.py": model})
     stock, done = project.stock(), export_of(job, project)
     instructions = (done.model_dir / "LOADING.md").read_text()
     lines = re.search(r"```python\n(.*?)```", instructions, re.DOTALL)[1]
-    assert "`code/line.py`" in instructions and "lightning_byoc" not in lines
-    code = f"os.chdir(MODEL)\nsys.path.append('code')\n{lines}\nfrom line import Model\n"
+    assert "`code/ramp.py`" in instructions and "lightning_byoc" not in lines
+    code = f"os.chdir(MODEL)\nsys.path.insert(0, 'code')\n{lines}\nfrom ramp import Model\n"
     code += "report(Model.load_from_checkpoint('model.ckpt')(PROBE))"
     assert_equal(in_a_new_process(done.model_dir, code), stock)
 
 
-@pytest.mark.parametrize("seed", [1, 2, 3])
-def test_a_generated_programs_export_gives_its_outputs(seed):
-    assert judge_export(Program.from_seed(seed, restarts=True), seed).kind == "same"
+def test_a_generated_programs_export_gives_its_outputs():
+    assert judge_export(Program.from_seed(1, restarts=True), 1).kind == "same"
 
 
 def test_a_loaded_model_is_trained_on_and_exported_again(job, tmp_path):

@@ -64,8 +64,9 @@ class Exporter:
         self._state: StateDict = {}
         self._config: dict[str, Any] = {"restores": False, "reads_progress": False}
         self._kept: set[str] = set()
+        self._fits_loaders = run.examples.first_loaders()
         self._lists_at_start = run.examples.lists_at_start
-        self._is_outdated = False
+        self._is_outdated = self._is_tried = False
         self._see(run.examples)
 
     def _see(self, examples: Examples) -> None:
@@ -117,9 +118,9 @@ class Exporter:
             write_description(self._folder, self._captured, self._rest, self._config | {"batch": parts})
 
     def _capture(self) -> Capture:
-        records = Records(self._loaders, self.spec.data, self._batches, not self._run.strategy.splits_model)
-        self._samples = records.training_size
-        for value in only_for_training(self.spec.model, self._lists_at_start, self._samples):
+        records = Records(self._loaders, self.spec.data, self._batches, self._is_tried)
+        self._records = records
+        for value in only_for_training(self.spec.model, self._lists_at_start, records.training_size):
             records.add(value)
         with outside_a_job():
             return capture(self.spec, self._weights, self._state, records, self._kept)
@@ -139,13 +140,14 @@ class Exporter:
         if not self._is_first:
             return
         trained, examples = Examination(self._tree), {}
-        # No one device may have room for a split model.
-        if not self._run.strategy.splits_model:
-            with outside_a_job(), without_side_effects():
-                self._examples = self._examples or self._run.examples.drawn()
+        with outside_a_job(), without_side_effects(self._captured.handles.values()):
+            if "train" not in self._examples:
+                self._examples = self._run.examples.drawn_from(self._fits_loaders) | self._examples
+            # No one device may have room for a split model.
+            if not self._run.strategy.splits_model:
                 examples = {stage: self._as_loaded(it) for stage, it in self._examples.items()}
                 trained = self._examine(examples) or trained
-            self._config |= {"inputs": trained.inputs, "reads_progress": trained.reads_progress}
+                self._config |= {"inputs": trained.inputs, "reads_progress": trained.reads_progress}
         self.describe()
         self._say_what_is_left_out()
         self._request(trained, examples, is_final=True)
@@ -160,6 +162,9 @@ class Exporter:
         if has_changed or not self._layers.are_in_place():
             self._is_outdated = has_changed and spec.is_script
             return twins.examine(self._captured, self._captured.left_out.keys())
+        self._is_tried = True
+        if self._records.has_doubts:
+            self.capture()
         while needed := twins.needed_records(self._captured) - self._kept:
             self._kept |= needed
             self.capture()
@@ -206,9 +211,9 @@ class Exporter:
             ways_to_load(has_object, is_split) if is_checked else [],
             self._device.type if examples else "cpu",
             captured.paths,
-            self._samples,
+            self._records.training_size,
         )
-        write_expected(request, worker.workspace.scratch, self.spec, trained, examples)
+        write_expected(request, worker.workspace.check_folder, self.spec, trained, examples)
 
 
 def _has_weights(model: nn.Module, weights: StateDict) -> bool:
@@ -219,5 +224,6 @@ def _has_weights(model: nn.Module, weights: StateDict) -> bool:
 def request_early_check(run: TrainedRun) -> None:
     """So that a model that could not be loaded fails its job in seconds."""
     if run.ranks.rank == 0 and run.worker.settings.check_export:
-        folder = tempfile.mkdtemp(prefix="early-export-", dir=run.worker.workspace.scratch)
+        run.worker.workspace.check_folder.mkdir(parents=True, exist_ok=True)
+        folder = tempfile.mkdtemp(prefix="early-export-", dir=run.worker.workspace.check_folder)
         Exporter(run, Path(folder)).request_early_check()

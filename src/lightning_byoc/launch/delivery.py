@@ -52,6 +52,7 @@ class Delivery:
 
     def _run(self) -> None:
         try:
+            shutil.rmtree(self._workspace.check_folder, ignore_errors=True)
             self._move_model()
             self._collect(self._workspace.changed())
             self._list_model()

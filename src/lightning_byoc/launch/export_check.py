@@ -30,7 +30,7 @@ class ExportCheck:
 
     def poll_early(self) -> None:
         """Raise JobError if the model that is being trained could not be loaded."""
-        if not self._running and (request := CheckRequest.take(self._workspace.scratch, is_final=False)):
+        if not self._running and (request := CheckRequest.take(self._workspace.check_folder, is_final=False)):
             self._running = self._check(request)
         self._advance()
 
@@ -38,7 +38,7 @@ class ExportCheck:
         """Once the workers have exited, and left the GPUs and the memory. It marks the model as finished."""
         if not self._is_final:
             self.cancel()
-            request = CheckRequest.take(self._workspace.scratch, is_final=True)
+            request = CheckRequest.take(self._workspace.check_folder, is_final=True)
             self._running, self._is_final = self._check(request) if request else None, True
         self._advance()
         return not self._running
@@ -47,7 +47,7 @@ class ExportCheck:
         if self._running:
             self._running.close()
         self._running, self._is_final = None, False
-        CheckRequest.take(self._workspace.scratch, is_final=False)
+        CheckRequest.take(self._workspace.check_folder, is_final=False)
 
     def _advance(self) -> None:
         if self._running and next(self._running, "done"):

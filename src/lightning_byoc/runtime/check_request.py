@@ -25,13 +25,13 @@ class CheckRequest:
     # How many the training set has.
     samples: int
 
-    def send(self, scratch: Path) -> None:
-        with until_complete(_file(scratch, self.is_final)) as unfinished:
+    def send(self, check_folder: Path) -> None:
+        with until_complete(_file(check_folder, self.is_final)) as unfinished:
             unfinished.write_text(json.dumps(asdict(self), default=str))
 
     @classmethod
-    def take(cls, scratch: Path, is_final: bool) -> "CheckRequest | None":
-        if not (file := _file(scratch, is_final)).exists():
+    def take(cls, check_folder: Path, is_final: bool) -> "CheckRequest | None":
+        if not (file := _file(check_folder, is_final)).exists():
             return None
         fields = json.loads(file.read_text())
         file.unlink()
@@ -47,8 +47,8 @@ def ways_to_load(has_object: bool, is_split: bool) -> list[Way]:
     return [{}, imported, *([] if is_split else built)]
 
 
-def _file(scratch: Path, is_final: bool) -> Path:
-    return scratch / ("final-check.json" if is_final else "early-check.json")
+def _file(check_folder: Path, is_final: bool) -> Path:
+    return check_folder / ("final-check.json" if is_final else "early-check.json")
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Where the user's code writes on this host, and what it has changed there."""
 
 import os
+import shutil
 import stat
 import sys
 from collections.abc import Collection, Iterable, Iterator
@@ -23,6 +24,7 @@ _CACHE_VARIABLES = (
     "MPLCONFIGDIR",
     "CACHEPREFIX",
 )
+_ROOM_TO_CHECK_BYTES = 2**30
 # A script's workers list here which of this host's names in the output folder no earlier host has.
 UNIQUE_NAMES = "unique-names.json"
 
@@ -63,6 +65,9 @@ class Workspace:
         # In the user's own folder, such names are those of version control, environments and editors.
         self._skipped |= set() if private else {*self.source.glob(".*")}
         self._skipped |= set() if job.command else {self.output / "tensorboard"}
+        # Where an export is checked. A container's temporary folder may be tiny.
+        has_room = shutil.disk_usage(self.scratch).free > _ROOM_TO_CHECK_BYTES
+        self.check_folder = (self.scratch if has_room else self.output / BESIDE_OWN) / "export-check"
         self._notes = self.scratch / "written-elsewhere"
         self._notes.touch()
         self.began_at_ns = self._notes.stat().st_ctime_ns

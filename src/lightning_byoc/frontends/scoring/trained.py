@@ -19,7 +19,6 @@ from lightning_byoc.frontends.scoring.channel_route import ChannelRoute
 from lightning_byoc.inference.load import ExportedModel
 from lightning_byoc.inference.no_mesh import configure_without_mesh
 from lightning_byoc.inference.objects.left_out import LeftOut
-from lightning_byoc.inference.overrides import Takeover
 from lightning_byoc.inference.prediction.scorer import defines
 from lightning_byoc.inference.recipe_module import import_recipe
 from lightning_byoc.inference.signatures import parameters_of
@@ -32,7 +31,6 @@ from lightning_byoc.sagemaker.model_files import HANDLERS, defines_handlers
 from lightning_byoc.sagemaker.scoring import MODEL_CHANNEL
 from lightning_byoc.sagemaker.settings import Settings
 from lightning_byoc.sagemaker.values import canonical
-from lightning_byoc.snapshot.parts import ABSENT
 
 
 @dataclass(frozen=True)
@@ -75,10 +73,10 @@ class Trained:
             if name not in given and not is_constructors:
                 setattr(data, name, fitted)
         if self.uses_object and isinstance(trained := content.data_module(), LightningDataModule):
-            Takeover(given, ()).apply(trained, ABSENT, data)
-            for name in [name for name, it in vars(trained).items() if isinstance(it, LeftOut)]:
-                delattr(trained, name)
-            data = trained
+            # Predicting needs more of it, such as the names of classes. Its data stays behind.
+            for name, value in vars(trained).items():
+                if name[0] != "_" and getattr(data, name, None) is None and _is_setting(value):
+                    setattr(data, name, value)
         data.allow_zero_length_dataloader_with_multiple_devices = True
         return data
 
@@ -159,6 +157,11 @@ def _with_arguments(job: Job, exported: ExportedModel, recipe: ResolvedRecipe, i
     with_path = partial(exported.content.with_path, f"{prefix}_class")
     arguments |= route.arguments_for(arguments, paths, with_path)
     return Trained(recipe, exported, uses_object, route)
+
+
+def _is_setting(value: Any) -> bool:
+    items = value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
+    return all(isinstance(it, int | float | str) and not isinstance(it, bool) for it in items)
 
 
 def _is_mask(value: Any) -> bool:

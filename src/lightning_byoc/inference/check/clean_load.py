@@ -23,7 +23,7 @@ from lightning_byoc.sagemaker.model_folder import CONFIG, read_model_config, wri
 
 
 def load_cleanly(request: CheckRequest, attempt: Attempt, workspace: Workspace) -> Verdict:
-    room = Path(tempfile.mkdtemp(prefix="check-", dir=workspace.scratch))
+    room = Path(tempfile.mkdtemp(prefix="check-", dir=workspace.check_folder))
     folder = _copy_of(request.folder, room / "model", attempt)
     sandbox = Sandbox(room, folder / "code", workspace, request)
     if attempt.files is None:
@@ -35,7 +35,7 @@ def load_cleanly(request: CheckRequest, attempt: Attempt, workspace: Workspace) 
             if attempt.starts_handlers:
                 problem = _start_handlers(folder)
             else:
-                problem = _compare(request, folder, workspace.scratch, sandbox)
+                problem = _compare(request, folder, workspace.check_folder, sandbox)
     except Exception as error:
         cause = str(error) if isinstance(error, JobError) else f"{type(error).__name__}: {error}"
         problem = f"does not load: {cause.removeprefix('the model cannot be loaded: ')}"
@@ -66,13 +66,13 @@ def _start_handlers(folder: Path) -> str | None:
     return None
 
 
-def _compare(request: CheckRequest, folder: Path, scratch: Path, sandbox: Sandbox) -> str | None:
+def _compare(request: CheckRequest, folder: Path, check_folder: Path, sandbox: Sandbox) -> str | None:
     def examined() -> tuple[Examination, Examination]:
         exported = ExportedModel(folder, Place(request.device), has_weights=request.has_weights)
         model = exported.load()
         assert isinstance(exported.content, StoredContent)
         with sandbox.watching(False):
-            trained, examples = read_expected(request, scratch, exported.content.code)
+            trained, examples = read_expected(request, check_folder, exported.content.code)
         if not (examples or trained.weights):
             return Examination(tree_of(model)), trained
         model.to(request.device)

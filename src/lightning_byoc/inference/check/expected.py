@@ -18,7 +18,7 @@ from lightning_byoc.runtime.check_request import CheckRequest
 
 
 def write_expected(
-    request: CheckRequest, scratch: Path, spec: ModelSpec, trained: Examination, examples: dict[str, Any]
+    request: CheckRequest, check_folder: Path, spec: ModelSpec, trained: Examination, examples: dict[str, Any]
 ) -> None:
     """A batch may be of one of the user's classes, so it is stored as a model is."""
     (writer := ObjectWriter({}, None, (), Secrets(), str)).add((asdict(trained), examples))
@@ -28,14 +28,15 @@ def write_expected(
         "modules": {name: str(code.files[place]) for name, place in code.section()["modules"].items()},
         "matmul_precision": _matmul_precision(),
     }
-    torch.serialization.save(content, _file(request, scratch))
-    request.send(scratch)
+    check_folder.mkdir(parents=True, exist_ok=True)
+    torch.serialization.save(content, _file(request, check_folder))
+    request.send(check_folder)
 
 
 def read_expected(
-    request: CheckRequest, scratch: Path, code: ModelCode
+    request: CheckRequest, check_folder: Path, code: ModelCode
 ) -> tuple[Examination, dict[str, Any]]:
-    content = torch.load(_file(request, scratch), weights_only=True)
+    content = torch.load(_file(request, check_folder), weights_only=True)
     torch.set_float32_matmul_precision(content["matmul_precision"])
     code.add_modules(content["modules"])
     trained, examples = ObjectReader(content["objects"], code, {}, request.device, _as_it_was, {}).load_at(0)
@@ -53,5 +54,5 @@ def _matmul_precision() -> str:
         return "high"
 
 
-def _file(request: CheckRequest, scratch: Path) -> Path:
-    return scratch / ("final-check.pt" if request.is_final else "early-check.pt")
+def _file(request: CheckRequest, check_folder: Path) -> Path:
+    return check_folder / ("final-check.pt" if request.is_final else "early-check.pt")

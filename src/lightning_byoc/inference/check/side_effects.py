@@ -1,22 +1,23 @@
 """A step that is run only for a check must leave nothing in the log or in the user's files."""
 
+import gc
 import io
 import os
 import shutil
 import sys
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
+from typing import Any
 
 from lightning_byoc.runtime import write_watch
-from lightning_byoc.runtime.open_files import flush_all, held_open
 
 
 @contextmanager
-def without_side_effects() -> Iterator[None]:
-    """It hears of the files that `write_watch` tells of, and sees those that are open already."""
+def without_side_effects(handles: Iterable[Any] = ()) -> Iterator[None]:
+    """It hears of the files that `write_watch` tells of. `handles` are what the model holds open."""
     with ExitStack() as undo:
         copies, seen = Path(undo.enter_context(tempfile.TemporaryDirectory())), set()
 
@@ -29,11 +30,9 @@ def without_side_effects() -> Iterator[None]:
             elif use == "make":
                 undo.callback(_remove, path)
 
-        if held := held_open(Path.is_file):
-            flush_all()
-            for descriptor in held:
-                undo.callback(_cut_back, descriptor, os.fstat(descriptor).st_size)
-            undo.callback(flush_all)
+        for file in filter(None, map(_file_behind, handles)):
+            with suppress(OSError, ValueError):  # it is closed
+                _divert(file, undo)
         sys.stdout.flush()
         with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()), warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -49,8 +48,18 @@ def _remove(path: Path) -> None:
         path.rmdir() if path.is_dir() else path.unlink()
 
 
-def _cut_back(descriptor: int, size: int) -> None:
-    with suppress(OSError):
-        if os.lseek(descriptor, 0, os.SEEK_CUR) == os.fstat(descriptor).st_size > size:
-            os.ftruncate(descriptor, size)
-            os.lseek(descriptor, size, os.SEEK_SET)
+def _file_behind(handle: Any) -> Any:
+    """A CSV writer holds its file's `write`."""
+    holders = [handle, *(getattr(it, "__self__", None) for it in gc.get_referents(handle))]
+    return next((it for it in holders if isinstance(it, io.IOBase)), None)
+
+
+def _divert(file: Any, undo: ExitStack) -> None:
+    """Cutting the file back afterwards would also cut what another process has appended."""
+    if file.writable() and not file.readable():
+        file.flush()
+        undo.callback(os.close, original := os.dup(file.fileno()))
+        undo.callback(os.dup2, original, file.fileno(), inheritable=False)
+        undo.callback(lambda: file.closed or file.flush())
+        with Path(os.devnull).open("wb") as nowhere:
+            os.dup2(nowhere.fileno(), file.fileno())

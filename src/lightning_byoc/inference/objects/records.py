@@ -26,9 +26,9 @@ class Records:
     ) -> None:
         """The training loader comes first. `batches` are some of those that the loaders have given.
 
-        Unless the model `is_tried` without them, a tensor takes more than its rough size to count as records.
+        Unless the model `is_tried` without them, a tensor takes more than its size to count as records.
         """
-        self._is_tried = is_tried
+        self._is_tried, self.has_doubts = is_tried, False
         datasets = [getattr(it, "dataset", it) for it in loaders]
         sizes = [_length(it) for it in datasets]
         self.training_size = next(iter(sizes), 0)
@@ -61,9 +61,10 @@ class Records:
             return False
         # The parts of a table that was split add up to more than the training set.
         is_whole = _is_table(value) and self.training_size <= rows <= 2 * self.training_size
-        is_whole &= self._is_tried or not isinstance(value, Tensor)
         if rows >= FEW_ROWS and (rows in self._sizes or is_whole):
-            return True
+            if self._is_tried or not isinstance(value, Tensor):
+                return True
+            self.has_doubts = True
         return self._holds_a_batch(value)
 
     def is_collected(self, value: Any) -> bool:

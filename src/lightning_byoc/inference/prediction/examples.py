@@ -43,14 +43,17 @@ class Examples:
         """The user's own, with those of training first."""
         return [users_own(it) for combined in combined_loaders(self._trainer) for it in combined.flattened]
 
-    def drawn(self) -> dict[str, Any]:
+    def first_loaders(self) -> dict[str, Any]:
+        """Of the fit, by stage. The Trainer's next call forgets them."""
+        stages = zip(("train", "validate"), fit_loaders(self._trainer).values(), strict=True)
+        return {stage: users_own(loaders[0]) for stage, loaders in stages if loaders}
+
+    def drawn_from(self, loaders: dict[str, Any]) -> dict[str, Any]:
         """For a job that had finished before its restart, and so has seen no batch."""
         batches = {}
-        for stage, loaders in zip(("train", "validate"), fit_loaders(self._trainer).values(), strict=True):
+        for stage, loader in loaders.items():
             with suppress(Exception), seeded(0):
-                batches[stage] = self._trainer.precision_plugin.convert_input(
-                    next(iter(users_own(loaders[0])))
-                )
+                batches[stage] = self._trainer.precision_plugin.convert_input(next(iter(loader)))
         return batches
 
 
