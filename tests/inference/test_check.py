@@ -88,3 +88,15 @@ Path("more.txt").write_text("the script's")
     done = job(Project(tmp_path, code + FIT).asked(check_export=False)).succeed()
     assert [(done.data_dir / it).read_text() for it in ("steps.txt", "more.txt")] == ["", "the script's"]
     assert "a prediction" not in done.log
+
+
+def test_the_early_check_of_one_fit_is_not_confused_by_the_next(job, tmp_path):
+    code = """
+import time
+make_trainer(max_epochs=1).fit(Base(), loader)
+model = Base()
+model.net[1] = nn.Tanh()
+waits = L.pytorch.callbacks.LambdaCallback(on_train_end=lambda *_: time.sleep(2))
+make_trainer(callbacks=[waits]).fit(model, loader)
+"""
+    assert job(Project(tmp_path, code).asked()).succeed().config["finished"]

@@ -55,4 +55,5 @@ def _matmul_precision() -> str:
 
 
 def _file(request: CheckRequest, check_folder: Path) -> Path:
-    return check_folder / ("final-check.pt" if request.is_final else "early-check.pt")
+    """A script's next fit may begin before this one's check does."""
+    return check_folder / f"{request.folder.name}.pt"
