@@ -63,9 +63,11 @@ class Predictor:
             numbers = [[int(it) if _is_whole(it) else float(it) for it in row] for row in rows]
             names = [it.name for it in _needed(self._inputs) if not it.shape] if self._inputs else []
             # A model that takes several single numbers, such as a user and an item, has a column for each.
-            if len(names) > 1 and all(len(row) == len(header or names) for row in numbers):
-                columns = zip([it.strip() for it in header] or names, zip(*numbers, strict=True), strict=True)
-                return {name: list(values) for name, values in columns if name in names}
+            if len(names) > 1 and all(len(row) == len(names) for row in numbers):
+                # Only the first part of a large table has the header, so the order has to be the usual one.
+                if (given := [it.strip() for it in header]) != names and {*given} & {*names}:
+                    raise ValueError(f"its columns must be {', '.join(names)}, in that order.")
+                return dict(zip(names, map(list, zip(*numbers, strict=True)), strict=True))
             return {UNNAMED: numbers}
         if not (records := instances(body, content_type)):
             known = f"{JSON}, {JSON_LINES}, {CSV} or {NPY}"
