@@ -232,6 +232,7 @@ report(model(torch.tensor([2]), torch.tensor([0.5])))
     with serving(job(project.asked()).succeed().model_dir) as endpoint:
         for table in (b"2,0.5", b"user,item\n2,0.5"):
             assert_equal(endpoint.predict(table, "text/csv"), project.stock())
+        assert b"must be user, item, in that order" in endpoint.invoke(b"item,user\n0.5,2", "text/csv")[1]
 
 
 @pytest.mark.parametrize("ending", ["", "raise ValueError"], ids=["finished", "failed after its fit"])
@@ -251,4 +252,3 @@ report(model.predict_step([PROBE.double()]))
     assert done.start().wait() == [bool(ending)]
     with serving(done.model_dir) as endpoint:
         assert_equal(endpoint.predict(RECORDS), Project(tmp_path, code).stock())
-        assert b"must be user, item, in that order" in endpoint.invoke(b"item,user\n0.5,2", "text/csv")[1]
