@@ -18,6 +18,7 @@ from lightning_byoc.runtime import write_watch
 @contextmanager
 def without_side_effects(handles: Iterable[Any] = ()) -> Iterator[None]:
     """It hears of the files that `write_watch` tells of. `handles` are what the model holds open."""
+    sys.stdout.flush()
     with ExitStack() as undo:
         copies, seen = Path(undo.enter_context(tempfile.TemporaryDirectory())), set()
 
@@ -30,10 +31,9 @@ def without_side_effects(handles: Iterable[Any] = ()) -> Iterator[None]:
             elif use == "make":
                 undo.callback(_remove, path)
 
-        for file in filter(None, map(_file_behind, handles)):
+        for file in filter(None, map(_file_behind, [*handles, sys.__stdout__, sys.__stderr__])):
             with suppress(OSError, ValueError):  # it is closed
                 _divert(file, undo)
-        sys.stdout.flush()
         with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             write_watch.listeners.append(before_use)
