@@ -1,11 +1,13 @@
 """`trainer.predict` under stock Lightning, `task=predict` and the endpoint agree on each record."""
 
+import dataclasses
 import json
 
 import numpy as np
 import pytest
 import torch
 
+from lightning_byoc.inference.prediction.inputs import parts_of
 from support.exports import Project, assert_equal
 from support.server import serving
 
@@ -252,3 +254,13 @@ report(model.predict_step([PROBE.double()]))
     assert done.start().wait() == [bool(ending)]
     with serving(done.model_dir) as endpoint:
         assert_equal(endpoint.predict(RECORDS), Project(tmp_path, code).stock())
+
+
+def test_the_parts_of_a_dataclass_are_found_without_running_its_descriptors():
+    @dataclasses.dataclass
+    class Batch:
+        image: torch.Tensor
+        mask: object = dataclasses.field(init=False)
+
+    Batch.mask = property(lambda _: 1 / 0)
+    assert [(it.name, it.shape) for it, _ in parts_of(Batch(torch.ones(3, 2)))] == [("image", (2,))]

@@ -2,7 +2,7 @@
 
 from collections import namedtuple
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, is_dataclass
 from functools import cache
 from typing import Any, Literal
 
@@ -63,8 +63,11 @@ class Inputs:
 def parts_of(batch: Any, keys: Keys = ()) -> Iterator[tuple[Part, Any]]:
     """Its tensors and its lists of text, each with its value."""
     name = next((it.removeprefix(FIELD) for it in reversed(keys) if isinstance(it, str)), "")
-    if fields := getattr(batch, "_fields", None) or getattr(batch, "__dataclass_fields__", None):
-        batch = {FIELD + it: getattr(batch, it, None) for it in fields}
+    if isinstance(batch, tuple) and hasattr(batch, "_asdict"):
+        batch = {FIELD + field: it for field, it in batch._asdict().items()}
+    elif is_dataclass(batch) and not isinstance(batch, Mapping):
+        # Not through its fields, whose descriptors may run any code.
+        batch = {FIELD + key: it for key, it in getattr(batch, "__dict__", {}).items() if key[0] != "_"}
     if isinstance(batch, np.ndarray) and batch.dtype.kind in "biuf":
         batch = torch.as_tensor(batch)
     if isinstance(batch, Tensor) and batch.ndim and batch.layout is torch.strided:
