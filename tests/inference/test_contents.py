@@ -170,3 +170,20 @@ model.positions = torch.randn(40, 2)
     failed = job(Project(tmp_path / "job", code + FIT + "raise ValueError").asked())
     assert "ValueError" in failed.fail()
     assert_equal(in_a_new_process(failed.model_dir), Project(tmp_path, code + FIT).stock())
+
+
+def test_a_file_in_a_folder_of_secrets_never_joins_an_export(job, tmp_path):
+    code = """
+from safetensors.torch import load_file, save_file
+os.mkdir("secrets")
+save_file({"scale": torch.ones(1)}, "secrets/scale.bin")
+
+class Model(Base):
+    def forward(self, x):
+        return self.net(x) * load_file(self.file)["scale"]
+
+model = Model()
+model.file = "secrets/scale.bin"
+"""
+    failed = job(Project(tmp_path, code + FIT).asked())
+    assert "in a clean process" in failed.fail() and not [*failed.model_dir.rglob("scale.bin")]

@@ -10,7 +10,7 @@ from lightning import LightningDataModule, LightningModule
 from lightning_byoc.runtime import write_watch
 from lightning_byoc.sagemaker.archives import version_of
 from lightning_byoc.sagemaker.model_files import count_values
-from lightning_byoc.sagemaker.private_files import is_secret
+from lightning_byoc.sagemaker.private_files import is_within_secret
 
 _LARGEST_BYTES = 2**18
 _MOST_FILES = 64
@@ -43,7 +43,7 @@ class SettingFiles:
         counts: dict[str, int] = {}
         for file in sorted(self._read) if len(self._read) <= _MOST_FILES else ():
             name, version = file.relative_to(self._folder), version_of(file)
-            is_private = _NAMES_A_SPLIT.search(str(name)) or any(map(is_secret, [name, *name.parents]))
+            is_private = _NAMES_A_SPLIT.search(str(name)) or is_within_secret(name)
             if version and version.size <= _LARGEST_BYTES and not is_private:
                 with suppress(UnicodeDecodeError):
                     if (count := count_values(file)) < samples:

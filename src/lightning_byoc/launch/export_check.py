@@ -13,7 +13,7 @@ from lightning_byoc.sagemaker.failure import JobError
 from lightning_byoc.sagemaker.log_lines import say
 from lightning_byoc.sagemaker.model_files import HANDLERS, copy_files
 from lightning_byoc.sagemaker.model_folder import read_model_config, write_model_config
-from lightning_byoc.sagemaker.private_files import is_secret
+from lightning_byoc.sagemaker.private_files import is_within_secret
 
 # A training that is shorter than this gets only the final check.
 _EARLY_DELAY_SECONDS = 1
@@ -95,7 +95,9 @@ class ExportCheck:
     def _named(self, request: CheckRequest) -> dict[str, Path]:
         files = {name: self._workspace.job.source_dir / path for name, path in request.paths.items()}
         return {
-            name: it for name, it in files.items() if it.is_file() and not is_secret(it) and ".." not in name
+            name: it
+            for name, it in files.items()
+            if it.is_file() and not is_within_secret(Path(name)) and ".." not in name
         }
 
     def _try(self, request: CheckRequest, attempt: Attempt) -> Generator[None, None, Verdict]:

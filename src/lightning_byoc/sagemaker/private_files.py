@@ -16,3 +16,8 @@ _TEMPLATES = (".example", ".sample", ".template", ".py")
 
 def is_secret(path: Path) -> bool:
     return bool(_SECRET.fullmatch(path.name)) and not path.name.lower().endswith(_TEMPLATES)
+
+
+def is_within_secret(relative: Path) -> bool:
+    """By its own name, or by that of a folder around it."""
+    return any(map(is_secret, [relative, *relative.parents]))

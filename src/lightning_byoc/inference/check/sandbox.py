@@ -20,7 +20,7 @@ from lightning_byoc.runtime.user_modules import is_installed
 from lightning_byoc.runtime.workspace import Workspace, is_in
 from lightning_byoc.sagemaker.known_secrets import forget_secrets
 from lightning_byoc.sagemaker.model_files import count_values
-from lightning_byoc.sagemaker.private_files import is_secret
+from lightning_byoc.sagemaker.private_files import is_within_secret
 
 # These belong to the image, or to the machine.
 _KEPT_VARIABLES = ("PATH", "LD_", "LANG", "LC_", "CUDA_", "NVIDIA_", "OMP_", "MKL_", "PYTHON", "MPL")
@@ -106,7 +106,7 @@ class Sandbox:
     def _may_join(self, path: Path, real: Path) -> bool:
         """A constructor or an import may read the training data, which no model is worth shipping for."""
         name = Path(os.path.relpath(path, self._code))
-        if any(map(is_secret, [name, *name.parents])) or name.parts[0] == "..":
+        if is_within_secret(name) or name.parts[0] == "..":
             return False
         if self._hides_records and is_in(real, self._workspace.channels.values()):
             with suppress(UnicodeDecodeError):
